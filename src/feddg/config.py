@@ -1,0 +1,144 @@
+"""One run's settings: resolved from their layers, validated, and refused if they cannot work together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pydantic import Field
+
+from feddg.data.split import SplitOptions
+from feddg.device import Precision
+from feddg.errors import FedDGError
+from feddg.federation.options import Training
+from feddg.files import digest
+from feddg.methods.base import Method, method_type, overrides
+from feddg.models.base import Backbone, backbone_type
+from feddg.options import Options, validated
+from feddg.params import Layer, merged
+from feddg.parts.options import PartsOptions
+from feddg.plugins import plugin_names
+
+
+class Settings(Training):
+    backbone: str = "resnet18"
+    aggregator: str = "fedavg"
+    components: tuple[str, ...] = ()
+    # By the name of a backbone, aggregator or component.
+    options: dict[str, dict[str, Any]] = {}
+    image_size: int = Field(224, ge=0, le=2048)
+    precision: Precision = "auto"
+    split: SplitOptions = SplitOptions()
+    parts: PartsOptions | None = None
+    # Also score the held-out domain after every round. Nothing reads that back.
+    oracle: bool = False
+
+    @property
+    def backbone_type(self) -> type[Backbone]:
+        return backbone_type(self.backbone)
+
+    @property
+    def backbone_options(self) -> Any:
+        return self._options(self.backbone, self.backbone_type.options_type)
+
+    @property
+    def method_types(self) -> dict[str, type[Method]]:
+        """The aggregator, then each component after those that it requires."""
+        found: dict[str, type[Method]] = {}
+
+        def add(name: str) -> None:
+            kind = method_type(name)
+            for required in kind.requires:
+                add(required)
+            found.setdefault(name, kind)
+
+        for name in (self.aggregator, *self.components):
+            add(name)
+        return found
+
+    def make_methods(self) -> list[Method]:
+        return [kind(self._options(name, kind.options_type)) for name, kind in self.method_types.items()]
+
+    def make_model(self, classes: int, parts_width: int, *, pretrained: bool = True) -> Backbone:
+        model = self.backbone_type(self.backbone_options, classes, parts_width=parts_width, pretrained=pretrained)
+        for method in self.make_methods():
+            method.adapt(model, classes)
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def plugin_options(self, *, exclude_defaults: bool = False) -> dict[str, dict[str, Any]]:
+        kinds = {self.backbone: self.backbone_type, **self.method_types}
+        options = {name: self._options(name, kind.options_type) for name, kind in kinds.items()}
+        dumped = {
+            name: each.model_dump(mode="json", exclude_defaults=exclude_defaults) for name, each in options.items()
+        }
+        return {name: values for name, values in dumped.items() if values}
+
+    def hash(self) -> str:
+        """Equal for settings that give the same result."""
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude={"oracle", "options"})
+        return digest(values, self.plugin_options(exclude_defaults=True))[:12]
+
+    def notes(self) -> list[str]:
+        notes = [*self.backbone_type.notes(self.backbone_options), *(self.parts.notes() if self.parts else [])]
+        return list(dict.fromkeys(notes + [note for method in self.make_methods() for note in method.notes()]))
+
+    def _options(self, name: str, kind: type[Options]) -> Any:
+        return validated(kind, self.options.get(name, {}), f"options.{name}")
+
+
+def resolve(layers: Sequence[Layer]) -> Settings:
+    """The last layer is the strongest. A recipe may hold options and a size that this backbone has no use for."""
+    settings = validated(Settings, merged(layers))
+    backbone = settings.backbone_type
+    for name in settings.options:
+        is_backbone = name == settings.backbone or name in plugin_names("feddg.models", "BACKBONE")
+        settings._options(name, (backbone_type(name) if is_backbone else method_type(name)).options_type)
+    if backbone.image_size is None and settings.image_size < 16:
+        raise FedDGError(f"image_size is {settings.image_size}, and must be 16 or more")
+    if backbone.image_size is not None and layers[-1].get("image_size", backbone.image_size) != backbone.image_size:
+        raise FedDGError(f"image_size cannot be set for the backbone {settings.backbone}, whose input is fixed")
+    needs_parts = backbone.regions or any(kind.regions for kind in settings.method_types.values())
+    settings = settings.model_copy(
+        update={
+            "image_size": settings.image_size if backbone.image_size is None else backbone.image_size,
+            "parts": (settings.parts or validated(PartsOptions, {})) if needs_parts else None,
+            "options": settings.plugin_options(),
+        }
+    )
+    _check_composition(settings)
+    _check_parts(settings)
+    return settings
+
+
+def _check_composition(settings: Settings) -> None:
+    methods = settings.method_types
+    for name, kind in methods.items():
+        if kind.aggregates != (name == settings.aggregator):
+            role = "an aggregator, not a component" if kind.aggregates else "a component, not an aggregator"
+            raise FedDGError(f"{name} is {role}")
+        if not issubclass(settings.backbone_type, kind.backbone):
+            raise FedDGError(
+                f"{name} needs {kind.backbone.description}, and the backbone {settings.backbone} is not one"
+            )
+        if kind.federated_only and settings.clients.pooled:
+            raise FedDGError(f"{name} needs several clients, and clients.pooled makes one")
+        if kind.reads_pixels and settings.image_size == 0:
+            raise FedDGError(f"{name} works on pixels, and the backbone {settings.backbone} reads none")
+        if clash := next((other for other in kind.excludes if other in methods), None):
+            raise FedDGError(f"{name} cannot be combined with {clash}")
+    if settings.components and not methods[settings.aggregator].trains:
+        raise FedDGError(f"{settings.aggregator} takes no gradient steps, so {settings.components[0]} would do nothing")
+    leaders = [name for name, kind in methods.items() if overrides(kind, "forward")]
+    if len(leaders) > 1:
+        raise FedDGError(f"{leaders[0]} and {leaders[1]} each replace the forward pass, so they cannot be combined")
+
+
+def _check_parts(settings: Settings) -> None:
+    if settings.parts is None:
+        return
+    for name, kind in {settings.backbone: settings.backbone_type, **settings.method_types}.items():
+        if kind.regions and settings.parts.regions not in kind.regions:
+            raise FedDGError(f"{name} needs parts.regions to be {' or '.join(kind.regions)}")
+    movers = ["augment.crop or augment.flip"] if settings.augment.moves_pixels else []
+    movers += [name for name, kind in settings.method_types.items() if kind.moves_pixels]
+    if movers and settings.image_size:
+        raise FedDGError(f"{movers[0]} would put an image out of step with its cached parts")

@@ -1,0 +1,1 @@
+"""Sources, the one image decoder, the pixel store, splits and batch augmentation."""

@@ -1,0 +1,64 @@
+"""An ingested data set on disk: a manifest, and one pixel store per image size."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from feddg.errors import FedDGError
+from feddg.files import digest, read_versioned
+
+FORMAT = 1
+MANIFEST = "manifest.jsonl"
+SUMMARY = "dataset.json"
+
+
+@dataclass(frozen=True)
+class Item:
+    path: str  # relative to the data's root, with forward slashes
+    domain: str
+    label: str
+    sha256: str
+    # train, crossval or test, where the data comes with a split of its own
+    published: str | None = None
+
+
+def pixels_name(size: int) -> str:
+    return f"pixels-{size}.uint8"
+
+
+class Dataset:
+    """Row i of every pixel store is line i of the manifest."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        summary = read_versioned(folder / SUMMARY, "data set", FORMAT)
+        self.name: str = summary["name"]
+        self.classes: list[str] = summary["classes"]
+        self.domains: list[str] = summary["domains"]
+        self.skipped: list[str] = summary["skipped"]
+        self.truncated: list[str] = summary["truncated"]
+
+    @cached_property
+    def items(self) -> list[Item]:
+        with (self.folder / MANIFEST).open("rb") as lines:
+            return [Item(**json.loads(line)) for line in lines]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        index = {name: number for number, name in enumerate(self.classes)}
+        return np.array([index[item.label] for item in self.items])
+
+    @cached_property
+    def digest(self) -> str:
+        """Of contents, domains and labels. File names do not count."""
+        return digest([[item.domain, item.label, item.sha256] for item in self.items])
+
+    def pixels(self, size: int) -> np.ndarray:
+        """uint8 [N, size, size, 3], memory-mapped."""
+        path, shape = self.folder / pixels_name(size), (len(self.items), size, size, 3)
+        if not path.is_file() or path.stat().st_size != np.prod(shape):
+            raise FedDGError(f"the pixel store {path} is missing or cut short: delete {self.folder} and run again")
+        return np.memmap(path, np.uint8, "r", shape=shape)

@@ -1,0 +1,51 @@
+"""Some rows of a pixel store, and the batches that they give."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # float32 [B, 3, S, S] in [0, 1], channels last; backbones normalise it themselves
+    labels: Tensor  # int64 [B]
+    parts: Tensor | None = None  # float32, from the parts cache, for backbones that use it
+
+    def with_images(self, images: Tensor) -> "Batch":
+        return replace(self, images=images)
+
+
+class Examples:
+    """It can load its own rows and no others, which is how a client is kept from other domains."""
+
+    def __init__(
+        self,
+        pixels: np.ndarray | None,
+        rows: Sequence[int] | np.ndarray,
+        labels: Sequence[int] | np.ndarray,
+        read_parts: Callable[[np.ndarray], Tensor] | None = None,
+    ) -> None:
+        """`pixels` is uint8 [N, S, S, 3], or None for a backbone that reads parts alone. `labels` go with `rows`."""
+        self._pixels = pixels
+        self._rows = np.asarray(rows, np.int64)
+        self._read_parts = read_parts
+        self.labels = np.asarray(labels, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def load(self, positions: np.ndarray, device: torch.device) -> Batch:
+        rows = self._rows[positions]
+        pixels = np.zeros((len(rows), 0, 0, 3), np.uint8) if self._pixels is None else self._pixels[rows]
+        return Batch(
+            torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 255,
+            torch.from_numpy(self.labels[positions]).to(device),
+            self._read_parts(rows).to(device).float() if self._read_parts else None,
+        )
+
+    def in_order(self, device: torch.device, batch_size: int = 32) -> Iterator[Batch]:
+        for start in range(0, len(self), batch_size):
+            yield self.load(np.arange(start, min(start + batch_size, len(self))), device)

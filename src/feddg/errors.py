@@ -1,0 +1,30 @@
+"""The one exception for mistakes that a user can mend."""
+
+import difflib
+import errno
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class FedDGError(Exception):
+    """Bad input or a failed run. The message names the cause and needs no traceback."""
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Turn a user's mistake, or a refusal by the file system, into one message and exit status 1."""
+    try:
+        yield
+    except FedDGError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror or str(error)
+        sys.exit(f"error: {cause}" + (f": {error.filename}" if error.filename else ""))
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or all of them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(given, known, n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else f"; known: {', '.join(known) or 'none'}"

@@ -1,0 +1,1 @@
+"""Metrics, records, prediction and figures."""

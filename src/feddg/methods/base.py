@@ -1,0 +1,183 @@
+"""What a method is: hooks on the server and on a client, which share nothing but messages."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feddg.data.examples import Batch, Examples
+from feddg.device import Device
+from feddg.message import Message
+from feddg.models.base import Backbone
+from feddg.options import Options
+from feddg.plugins import load_plugin
+
+TRAIN = "train"
+VALIDATE = "validate"
+
+
+@dataclass(frozen=True)
+class Round:
+    """Named exchanges between the server and its clients. A name may end in `:anything`.
+
+    In `train` and `validate` the server sends its weights, and a client trains or scores them.
+    A round that ends with `validate` may be selected.
+    """
+
+    exchanges: tuple[str, ...] = (TRAIN, VALIDATE)
+    phase: str = "main"
+    # Ask every client, whatever share of them a round samples.
+    everyone: bool = False
+
+
+@dataclass
+class Pass:
+    """A batch's way through the model: the task loss, and what further losses may use."""
+
+    loss: Tensor
+    # For a BlockBackbone, the pooled features [B, C] of each view of the batch, the original first.
+    views: list[Tensor] = field(default_factory=list)
+
+
+class Server(Protocol):
+    clients: list[str]
+    # Of this round, in order of name.
+    participants: list[str]
+    round: int
+    # Where the round stands in its phase, and that phase's length.
+    phase: str
+    phase_round: int
+    phase_rounds: int
+    weights: dict[str, Tensor]
+    # Kept across rounds and across a resume.
+    state: Message
+    # Accuracy and loss over all clients, from the latest `validate` exchange.
+    validation: dict[str, float]
+    # Values that a method settled on in this round, for the record.
+    chosen: dict[str, Any]
+
+    def random(self, purpose: str) -> np.random.Generator: ...
+
+    def keep(self, name: str, message: Message) -> None:
+        """Store on disk, for what would not fit in memory with many clients."""
+
+    def recall(self, name: str) -> Message: ...
+
+
+class Client(Protocol):
+    name: str
+    model: Any
+    device: Device
+    classes: int
+    train: Examples
+    validation: Examples
+    # What the server sent in this exchange, and the answer so far.
+    message: Message
+    reply: Message
+    # Kept across rounds and across a resume. It never leaves the client.
+    state: Message
+    round: int
+    phase: str
+    # During `train`.
+    optimizer: torch.optim.Optimizer
+    steps: int
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """A stream that depends on the seed, client, round, exchange and purpose, and on nothing else."""
+
+    def batches(self, purpose: str) -> Iterator[Batch]:
+        """A round's worth of augmented training batches."""
+
+    def validate(self) -> dict[str, float]:
+        """Counts `images` and `correct`, and the summed `loss`, of the model as it is."""
+
+
+class Method:
+    """An aggregator or a component. Override the hooks that it needs.
+
+    An instance lives for one message on a client, and for one round at least on the server.
+    What must last longer goes into `client.state` or `server.state`.
+    """
+
+    options_type: ClassVar[type[Options]] = Options
+    # An experiment has exactly one aggregator, which sets `server.weights`.
+    aggregates: ClassVar[bool] = False
+    # False for an aggregator with no gradient steps, on which components would have no effect.
+    trains: ClassVar[bool] = True
+    # Components that it brings along.
+    requires: ClassVar[tuple[str, ...]] = ()
+    # The kind of backbone that it works on.
+    backbone: ClassVar[type[Backbone]] = Backbone
+    # Whether it makes sense only with more than one client.
+    federated_only: ClassVar[bool] = False
+    # Methods that it cannot be combined with.
+    excludes: ClassVar[tuple[str, ...]] = ()
+    # Whether it needs the images themselves, and whether it moves their pixels, which cached parts would not follow.
+    reads_pixels: ClassVar[bool] = False
+    moves_pixels: ClassVar[bool] = False
+    # The values of `parts.regions` that it can train with, if it needs parts where the backbone does not.
+    regions: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def notes(self) -> list[str]:
+        """What a reader of its numbers must be told."""
+        return []
+
+    def adapt(self, model: Any, classes: int) -> None:
+        """Change the model in place, wherever it is built: for training, and from a bundle."""
+
+    # On the server.
+
+    def schedule(self, rounds: list[Round]) -> list[Round]:
+        return rounds
+
+    def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
+        """Add to the message for one client."""
+
+    def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
+        """Fold in one reply. They come one at a time, in order of name."""
+
+    def finish(self, server: Server, exchange: str) -> None:
+        """After the exchange's last reply."""
+
+    # On a client.
+
+    def answer(self, client: Client, exchange: str) -> None:
+        """Fill `client.reply` in an exchange of the method's own."""
+
+    def begin(self, client: Client) -> None:
+        """Before local training, with the server's weights loaded."""
+
+    def transform(self, client: Client, batch: Batch) -> Batch:
+        return batch
+
+    def restyle(self, client: Client, site: int | str, features: Tensor) -> Tensor:
+        """Change a BlockBackbone's features after `conv`, `stem` or block 1 to 4, in training only."""
+        return features
+
+    def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
+        """Replace the plain pass and its cross-entropy. One method of an experiment may."""
+        return plain(batch)
+
+    def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor | None:
+        """A further loss. It runs in fp32."""
+        return None
+
+    def gradients(self, client: Client) -> None:
+        """Change the gradients, before the optimiser's step."""
+
+    def end(self, client: Client) -> None:
+        """After local training, before the weights go into the reply."""
+
+
+def overrides(method: Method | type[Method], hook: str) -> bool:
+    return getattr(method if isinstance(method, type) else type(method), hook) is not getattr(Method, hook)
+
+
+def method_type(name: str) -> type[Method]:
+    return load_plugin("feddg.methods", "METHOD", name, Method)

@@ -1,0 +1,63 @@
+"""MCSAD's cross-domain relation matching."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from feddg.data.examples import Batch
+from feddg.methods.base import Client, Method, Pass
+from feddg.methods.heads import head_logits
+from feddg.models.base import BlockBackbone
+from feddg.options import Options
+
+
+class CDRMOptions(Options):
+    weight: float = Field(4.0, ge=0)
+    temperature: float = Field(1.5, gt=0)
+    # The paper matches each class's mean logits, and its released code each sample's.
+    per: Literal["class", "sample"] = "class"
+
+
+def class_means(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 8: each class's mean logits, [classes, classes], and whether the class is in the batch."""
+    members = one_hot(labels, logits.shape[1]).T.to(logits)
+    counts = members.sum(dim=1, keepdim=True)
+    return members @ logits / counts.clamp_min(1), counts[:, 0] > 0
+
+
+def softened_divergence(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
+    """KL(teacher ‖ student) for each row of logits. The teacher is a constant."""
+    target = (teacher.detach() / temperature).log_softmax(dim=1)
+    return (target.exp() * (target - (student / temperature).log_softmax(dim=1))).sum(dim=1)
+
+
+def relation_loss(teacher: Tensor, student: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """One view's half of Eq. 9, as a mean over the classes present.
+
+    As printed it lacks a minus sign. KL has the gradient of the corrected form, and is zero at a match.
+    """
+    teacher, present = class_means(teacher, labels)
+    student, _ = class_means(student, labels)
+    return (softened_divergence(teacher, student, temperature) * present).sum() / present.sum()
+
+
+class CDRM(Method):
+    options_type = CDRMOptions
+    requires = ("heads",)
+    backbone = BlockBackbone
+
+    def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor:
+        teacher = head_logits(client, done.views[0].detach()).mean(dim=0)
+        losses = [
+            relation_loss(teacher, logits, batch.labels, self.options.temperature)
+            if self.options.per == "class"
+            else softened_divergence(teacher, logits, self.options.temperature).mean()
+            for logits in map(client.model.classify, done.views)
+        ]
+        return self.options.weight * torch.stack(losses).sum()
+
+
+METHOD = CDRM

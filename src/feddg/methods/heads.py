@@ -1,0 +1,46 @@
+"""Passes each client's classifier head, from before the last averaging, to every client."""
+
+import torch
+from torch import Tensor
+
+from feddg.message import Message
+from feddg.methods.base import TRAIN, Client, Method, Server
+from feddg.models.base import BlockBackbone
+
+_FIELDS = ("weight", "bias")
+
+
+class Heads(Method):
+    """The heads are those of the last round's participants. In the first round there is the initial head alone."""
+
+    backbone = BlockBackbone
+
+    def __init__(self, options: object) -> None:
+        super().__init__(options)
+        self.received: dict[str, dict[str, Tensor]] = {}
+
+    def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
+        if exchange == TRAIN:
+            initial = {field: server.weights[f"head.{field}"][None] for field in _FIELDS}
+            message.put("heads", server.state.get("heads") or initial)
+            message.meta["heads"] = server.state.meta.get("heads", [None])
+
+    def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
+        if exchange == TRAIN:
+            self.received[client] = {field: reply.get("weights")[f"head.{field}"] for field in _FIELDS}
+
+    def finish(self, server: Server, exchange: str) -> None:
+        if exchange == TRAIN:
+            heads, self.received = self.received, {}
+            server.state.put("heads", {name: torch.stack([head[name] for head in heads.values()]) for name in _FIELDS})
+            server.state.meta["heads"] = list(heads)
+
+
+def head_logits(client: Client, pooled: Tensor) -> Tensor:
+    """[heads, B, classes], from pooled features [B, C]. The heads are constants."""
+    heads = client.message.get("heads")
+    with torch.autocast(pooled.device.type, enabled=False):
+        return pooled @ heads["weight"].mT + heads["bias"][:, None]
+
+
+METHOD = Heads

@@ -1,0 +1,44 @@
+"""ResNet-18 with ImageNet weights, MCSAD's backbone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import resnet18
+
+from feddg.models.base import BlockBackbone, imagenet_normalised
+from feddg.models.convolution import SmallMapConv2d
+from feddg.weights.hub import load_strictly
+from feddg.weights.resnet import RESNET18, resnet18_weights
+
+
+class ResNet18(BlockBackbone):
+    widths = (64, 128, 256, 512)
+
+    def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
+        super().__init__(options, classes)
+        # Every weight is replaced, here or from a bundle, so none is initialised.
+        with torch.device("meta"):
+            self.body = resnet18()
+            del self.body.fc
+            for block in [*self.body.layer3, *self.body.layer4]:
+                block.conv1 = SmallMapConv2d(block.conv1.in_channels, block.conv1.out_channels, block.stride)
+                block.conv2 = SmallMapConv2d(block.conv2.in_channels, block.conv2.out_channels)
+        self.body.to_empty(device="cpu")
+        if pretrained:
+            load_strictly(self.body, resnet18_weights(), RESNET18)
+        self.head = nn.Linear(self.widths[-1], classes)
+
+    @classmethod
+    def weights(cls, options: Any) -> list[str]:
+        return [RESNET18]
+
+    def block(self, number: int, features: Tensor) -> Tensor:
+        if number == 1:
+            features = self.styled("conv", self.body.conv1(imagenet_normalised(features)))
+            # ReLU commutes with max-pooling, and has a quarter of the work after it.
+            features = self.styled("stem", self.body.maxpool(self.body.bn1(features)).relu())
+        return self.body.get_submodule(f"layer{number}")(features)
+
+
+BACKBONE = ResNet18

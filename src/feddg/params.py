@@ -1,0 +1,138 @@
+"""Reads `params.yaml`, and lays its settings over one another."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import NonNegativeInt
+
+from feddg.errors import FedDGError, suggestion
+from feddg.options import Options, validated
+
+Layer = dict[str, Any]
+
+
+class Filters(Options):
+    """Each that is not empty takes the place of the profile's own list."""
+
+    datasets: tuple[str, ...] = ()
+    experiments: tuple[str, ...] = ()
+    held_out: tuple[str, ...] = ()
+    seeds: tuple[NonNegativeInt, ...] = ()
+
+
+class Profile(Options):
+    datasets: tuple[str, ...]
+    seeds: tuple[NonNegativeInt, ...]
+    # Names or patterns such as `*_ccnet`.
+    experiments: tuple[str, ...] = ("*",)
+    leave_out: tuple[str, ...] = ()
+    # Empty for every domain in turn. The experiments in `every_domain` ignore it.
+    held_out: tuple[str, ...] = ()
+    every_domain: tuple[str, ...] = ()
+    # Shown beside every number of the profile.
+    note: str = ""
+    recipes: dict[str, Layer] = {}
+
+
+class OwnData(Options):
+    path: str
+    skip_unreadable: bool = False
+
+
+class Table(Options):
+    title: str
+    dataset: str
+    # Experiments, or label -> experiment.
+    rows: tuple[str, ...] | dict[str, str]
+    # Add the best round on the held-out domain, and the parameter counts.
+    oracle: bool = False
+    parameters: bool = False
+
+
+class Params(Options):
+    profile: str
+    only: Filters = Filters()
+    profiles: dict[str, Profile]
+    datasets: dict[str, OwnData] = {}
+    recipes: dict[str, Layer]
+    experiments: dict[str, Layer]
+    tables: dict[str, Table] = {}
+
+    def layers(self, experiment: str, dataset: str, profile: str | None) -> list[Layer]:
+        """From weakest to strongest: recipes, each with its data set's entry; the profile; the experiment."""
+        own = dict(lookup(self.experiments, experiment, "experiment"))
+        own.pop("benchmarks", None)
+        names = own.pop("recipe", [])
+        names = names if isinstance(names, list) else [names]
+        layers = [part for name in names for part in _for_dataset(lookup(self.recipes, name, "recipe"), dataset)]
+        if profile is not None:
+            layers += [lookup(self.profiles, profile, "profile").recipes.get(name, {}) for name in names]
+        return [*layers, merged(_for_dataset(own, dataset))]
+
+
+def read_params(path: Path | None = None) -> Params:
+    """Without a path, the presets that come with the package."""
+    if path is None:
+        packaged = Path(__file__).with_name("params.yaml")
+        path = packaged if packaged.exists() else Path(__file__).parents[2] / "params.yaml"
+    try:
+        return validated(Params, yaml.safe_load(path.read_bytes()))
+    except yaml.YAMLError as error:
+        raise FedDGError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def lookup(entries: Mapping[str, Any], name: Any, kind: str) -> Any:
+    if str(name) not in entries:
+        raise FedDGError(f"unknown {kind} {name!r}{suggestion(str(name), entries)}")
+    return entries[str(name)]
+
+
+def merged(layers: Sequence[Layer]) -> Layer:
+    """Groups merge key by key. Anything else, a list too, is replaced whole."""
+
+    def merge(lower: Any, upper: Any) -> Any:
+        if not (isinstance(lower, dict) and isinstance(upper, dict)):
+            return copy.deepcopy(upper)
+        return lower | {key: merge(lower.get(key), value) for key, value in upper.items()}
+
+    return reduce(merge, layers, {})
+
+
+def nested(settings: Mapping[str, Any]) -> Layer:
+    """`{"optimizer.lr": 0.1}` as `{"optimizer": {"lr": 0.1}}`."""
+    layers = []
+    for key, value in settings.items():
+        # A plugin's import path has dots of its own, before its colon.
+        if key.startswith("options.") and ":" in key:
+            module, _, rest = key.removeprefix("options.").partition(":")
+            member, *inner = rest.split(".")
+            path = ["options", f"{module}:{member}", *inner]
+        else:
+            path = key.split(".")
+        layers.append(reduce(lambda inner, name: {name: inner}, reversed(path), value))
+    return merged(layers)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """`key=value` pairs, whose values are YAML."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        try:
+            settings[key.strip()] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            equals = ""
+        if not equals:
+            raise FedDGError(f"cannot read the setting {assignment!r}: write key=value, as in optimizer.lr=0.01")
+    return settings
+
+
+def _for_dataset(layer: Layer, dataset: str) -> list[Layer]:
+    entries = layer.get("datasets", {})
+    if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+        raise FedDGError(f"in a recipe or an experiment, `datasets` maps data sets to settings, not {entries!r}")
+    return [{key: value for key, value in layer.items() if key != "datasets"}, entries.get(dataset, {})]

@@ -1,0 +1,1 @@
+"""SAM masks and their embeddings, and the cache of both."""

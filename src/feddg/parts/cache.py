@@ -1,0 +1,126 @@
+"""The parts cache: masks and embeddings kept apart, keyed on pixels, weights and settings."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feddg.device import Device
+from feddg.files import digest
+from feddg.parts.masks import Masks, hierarchy
+from feddg.parts.options import LEVELS, PartsOptions
+from feddg.parts.shards import Entry, Shards
+from feddg.progress import progress, say
+from feddg.weights.hub import weights_digest
+
+# No source code enters a key. Raise this with any change to what is computed or stored.
+FORMAT = 1
+_SHARD_IMAGES = 32
+_SHARD_SECONDS = 30
+
+
+def image_key(pixels: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()[:32]
+
+
+def frozen_weights(options: PartsOptions) -> list[str]:
+    """The names of the models that these parts need."""
+    from feddg.weights.sam import SAM_WEIGHTS
+
+    return [options.encoder, SAM_WEIGHTS[options.sam]] if options.regions == "sam" else [options.encoder]
+
+
+class PartsCache:
+    def __init__(self, options: PartsOptions, device: Device, work: Path) -> None:
+        self.options = options
+        self.device = device
+        folder = work / "parts" / f"v{FORMAT}"
+        encoder, *sam = (weights_digest(name) for name in frozen_weights(options))
+        masks_key = digest(sam, options.variant, options.prompts, device.precision)[:16] if sam else None
+        self.key = digest(encoder, options.regions, masks_key, device.precision)[:16]
+        self._masks = Shards(folder / f"masks-{masks_key}", ("bits", "shape", "index")) if sam else None
+        self._embeddings = Shards(
+            folder / f"embeddings-{self.key}", ("vectors", "index", "areas") if sam else ("vectors",)
+        )
+
+    def fill(self, pixels: np.ndarray, rows: Iterable[int] | None = None) -> list[str]:
+        """Compute what is missing for `rows` of uint8 [N, 224, 224, 3], and return their keys."""
+        rows = range(len(pixels)) if rows is None else list(rows)
+        keys = [image_key(pixels[row]) for row in rows]
+        missing = {key: row for key, row in zip(keys, rows, strict=True) if not self._has(key)}
+        masks: dict[str, Entry] = {}
+        embeddings: dict[str, Entry] = {}
+        saved = started = time.monotonic()
+        for done, (key, row) in enumerate(progress(missing.items(), "parts", unit="image"), start=1):
+            found = None
+            if self._masks is not None:
+                found = Masks.unpack(self._masks[key]) if key in self._masks else self._segment(pixels[row])
+                if key not in self._masks:
+                    masks[key] = found.pack()
+            if key not in self._embeddings:
+                embeddings[key] = self._embed(pixels[row], found)
+            # The first image also loads the models, so the second gives the rate.
+            if done == 1:
+                started = time.monotonic()
+            elif done == 2:
+                _forecast(len(missing), time.monotonic() - started, [masks.get(key, {}), embeddings.get(key, {})])
+            if done % _SHARD_IMAGES == 0 or done == len(missing) or time.monotonic() - saved > _SHARD_SECONDS:
+                if self._masks is not None:
+                    self._masks.add(masks)
+                self._embeddings.add(embeddings)
+                masks, embeddings, saved = {}, {}, time.monotonic()
+        # Training needs the memory more than it needs these models.
+        for model in ("_segment", "_embed"):
+            self.__dict__.pop(model, None)
+        return keys
+
+    def read(self, keys: Sequence[str]) -> Tensor:
+        """float16 [B, 3, 196, 256], CCNet's initial state, or [B, D] for whole images."""
+        return torch.from_numpy(np.stack([self._state(self._embeddings[key]) for key in keys]))
+
+    def masks(self, key: str) -> Masks | None:
+        return None if self._masks is None else Masks.unpack(self._masks[key])
+
+    def _has(self, key: str) -> bool:
+        return key in self._embeddings and (self._masks is None or key in self._masks)
+
+    def _state(self, entry: Entry) -> np.ndarray:
+        if self.options.regions == "image":
+            return entry["vectors"][0]
+        if self.options.regions == "cells":
+            return np.stack([entry["vectors"]] * LEVELS)
+        return entry["vectors"][hierarchy(entry["index"], entry["areas"], self.options.level_order)]
+
+    @cached_property
+    def _segment(self) -> Callable[[np.ndarray], Masks]:
+        from feddg.parts.segment import Segmenter
+
+        return Segmenter(self.options, self.device)
+
+    @cached_property
+    def _embed(self) -> Callable[[np.ndarray, Masks | None], Entry]:
+        from feddg.parts.embed import Encoder
+
+        encoder = Encoder(self.options.encoder, self.device)
+
+        @torch.inference_mode()
+        def embed(pixels: np.ndarray, masks: Masks | None) -> Entry:
+            if masks is None:
+                vectors = encoder.cells(pixels) if self.options.regions == "cells" else encoder.whole(pixels)
+                return {"vectors": vectors.half().cpu().numpy()}
+            by_mask = encoder.masked_images if self.options.variant == "exact" else encoder.under_masks
+            vectors = by_mask(pixels, torch.from_numpy(masks.distinct).to(self.device.where))
+            return {"vectors": vectors.half().cpu().numpy(), "index": masks.index, "areas": masks.areas}
+
+        return embed
+
+
+def _forecast(images: int, seconds_each: float, entries: list[Entry]) -> None:
+    if (minutes := images * seconds_each / 60) > 0.3:
+        megabytes = images * sum(array.nbytes for entry in entries for array in entry.values()) / 1e6
+        say(f"Parts for {images:,} images: expect {minutes:,.1f} min and {megabytes:,.0f} MB of disk.")

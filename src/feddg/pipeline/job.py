@@ -1,0 +1,180 @@
+"""One run: train on the source domains and then, with training over, score the held-out one."""
+
+import shutil
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from feddg.config import Settings
+from feddg.data.dataset import Dataset
+from feddg.data.examples import Examples
+from feddg.data.split import Split, scored_rows
+from feddg.device import Device, keep_freed_memory, select_device
+from feddg.errors import FedDGError
+from feddg.federation.checkpoint import Checkpoint
+from feddg.federation.client import Site
+from feddg.federation.partition import partition
+from feddg.federation.rounds import Trained, Weights, train_rounds
+from feddg.federation.runtime import InProcess
+from feddg.files import building, digest, read_json, write_file, write_json
+from feddg.message import Message
+from feddg.models.base import Backbone
+from feddg.models.inference import predict_logits
+from feddg.parts.cache import frozen_weights
+from feddg.pipeline.code import code_hash, method_version
+from feddg.pipeline.inputs import Inputs
+from feddg.pipeline.provenance import commit, versions
+from feddg.seeds import derive_seed
+from feddg.weights.hub import parameter_count, weights_digest
+
+RESULT = "result.json"
+WEIGHTS = "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: str
+    settings: Settings
+    dataset: Dataset
+    split: Split
+    # None trains on every domain.
+    held_out: str | None
+    seed: int
+    keep_weights: bool = False
+
+    @property
+    def label(self) -> str:
+        domains = "all domains" if self.held_out is None else f"without {self.held_out}"
+        return f"{self.experiment}, {self.dataset.name}, {domains}, seed {self.seed}"
+
+    def key(self, device: Device) -> str:
+        """Of all that the result depends on. Experiments that differ only in name share their runs."""
+        settings = self.settings
+        weights = settings.backbone_type.weights(settings.backbone_options)
+        weights += frozen_weights(settings.parts) if settings.parts else []
+        return digest(
+            [settings.hash(), settings.oracle, self.held_out, self.seed, self.keep_weights],
+            [self.dataset.digest, self.split, [weights_digest(name) for name in weights]],
+            [code_hash(settings), versions(), device.precision],
+        )[:24]
+
+
+@dataclass(frozen=True)
+class Finished:
+    # Predictions, curves and provenance: a record without its metrics.
+    result: dict[str, Any]
+    # Holds the figures, and the selected weights if they were kept.
+    folder: Path
+
+
+def run_job(job: Job, work: Path) -> Finished:
+    """Reuse the finished run in `work`, go on from its checkpoint, or start it."""
+    device = select_device(job.settings.precision)
+    key = job.key(device)
+    folder, unfinished = work / "runs" / key, work / "checkpoints" / key
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(unfinished.with_suffix(".lock")):
+        if not folder.exists():
+            try:
+                _run(job, device, work, unfinished, folder)
+            except FedDGError as error:
+                raise FedDGError(f"{job.label}: {error}") from error
+        shutil.rmtree(unfinished, ignore_errors=True)
+    dataset = job.dataset
+    named = {"experiment": job.experiment, "dataset": dataset.name}
+    left_out = {"skipped": dataset.skipped, "truncated": dataset.truncated}
+    return Finished(named | read_json(folder / RESULT) | left_out, folder)
+
+
+def _run(job: Job, device: Device, work: Path, unfinished: Path, folder: Path) -> None:
+    keep_freed_memory()
+    settings = job.settings
+    inputs = Inputs(job.dataset, settings, device, work)
+    parts_width = inputs.parts_width
+    torch.manual_seed(derive_seed(job.seed, "initial weights"))
+    model = settings.make_model(len(job.dataset.classes), parts_width).to(device.where)
+    rows = [] if job.held_out is None else scored_rows(job.split, job.held_out, settings.split)
+    target = inputs.examples(rows, parts=bool(model.regions))
+    predict = partial(_predict, model, target, device)
+
+    def oracle(weights: Weights) -> float:
+        return float(100 * (target.labels == predict(weights)).mean())
+
+    sources = {domain: parts for domain, parts in job.split.items() if domain != job.held_out}
+    sites = _sites(job, sources, inputs, model, device)
+    checkpoint = Checkpoint(unfinished, str(device.where))
+    trained = train_rounds(
+        {name: tensor.clone() for name, tensor in model.state_dict().items()},
+        settings.make_methods(),
+        InProcess(sites, checkpoint),
+        settings,
+        checkpoint,
+        job.seed,
+        job.label,
+        oracle if settings.oracle and rows else None,
+    )
+    selected = predict(trained.selected)
+    last = selected if trained.selected_round == len(trained.curve) else predict(trained.last)
+    result = _describe(job, trained, model, device) | {
+        "sources": list(sources),
+        "clients": len(sites),
+        "parts_width": parts_width,
+        "predictions": {"labels": target.labels.tolist(), "selected": selected, "last": last},
+    }
+    with building(folder) as fresh:
+        write_json(fresh / RESULT, result)
+        if job.keep_weights:
+            write_file(fresh / WEIGHTS, Message(trained.selected).to_bytes())
+
+
+def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: Device) -> list[Site]:
+    settings, classes = job.settings, len(job.dataset.classes)
+    return [
+        Site(
+            name,
+            inputs.examples(rows["train"]),
+            inputs.examples(rows["validation"], parts=bool(model.regions)),
+            model,
+            classes,
+            settings.make_methods,
+            settings,
+            device,
+            job.seed,
+        )
+        for name, rows in partition(sources, job.dataset.labels, settings.clients, job.seed).items()
+    ]
+
+
+def _predict(model: Backbone, examples: Examples, device: Device, weights: Weights) -> list[int]:
+    model.load_state_dict(weights)
+    return predict_logits(model, examples, device).argmax(dim=1).tolist() if len(examples) else []
+
+
+def _describe(job: Job, trained: Trained, model: Backbone, device: Device) -> dict[str, Any]:
+    settings = job.settings
+    frozen = frozen_weights(settings.parts) if settings.parts and model.regions else []
+    return {
+        "held_out": job.held_out,
+        "seed": job.seed,
+        "setting": settings.hash(),
+        "method_version": method_version(settings),
+        "data": job.dataset.digest[:12],
+        "settings": settings.model_dump(mode="json"),
+        "notes": settings.notes(),
+        "classes": job.dataset.classes,
+        "selected_round": trained.selected_round,
+        "curve": trained.curve,
+        "parameters": {
+            "trained": sum(parameter.numel() for parameter in model.parameters()),
+            "frozen": sum(map(parameter_count, frozen)),
+        },
+        "hardware": device.describe(),
+        "versions": versions(),
+        "commit": commit(),
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
