@@ -45,7 +45,8 @@ class OwnData(Options):
 
 class Table(Options):
     title: str
-    dataset: str
+    # Empty for every data set that has runs.
+    dataset: str = ""
     # Experiments, or label -> experiment.
     rows: tuple[str, ...] | dict[str, str]
     # Add the best round on the held-out domain, and the parameter counts.

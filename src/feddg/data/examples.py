@@ -17,6 +17,11 @@ class Batch:
     def with_images(self, images: Tensor) -> "Batch":
         return replace(self, images=images)
 
+    def with_view(self, images: Tensor) -> "Batch":
+        """Twice as long: these images, and then another view of each."""
+        parts = None if self.parts is None else torch.cat([self.parts, self.parts])
+        return Batch(torch.cat([self.images, images]), self.labels.repeat(2), parts)
+
 
 class Examples:
     """It can load its own rows and no others, which is how a client is kept from other domains."""

@@ -1,12 +1,13 @@
 """Splits each domain, class by class, into images to train on and images to validate on."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from feddg.data.dataset import Dataset
+from feddg.data.dataset import Dataset, Item
 from feddg.errors import FedDGError
 from feddg.files import digest, read_versioned, write_json
 from feddg.options import Options
@@ -31,7 +32,7 @@ class SplitOptions(Options):
 
 def make_split(dataset: Dataset, options: SplitOptions) -> Split:
     split: Split = {domain: {"train": [], "validation": [], "test": []} for domain in dataset.domains}
-    sides = _published_sides(dataset) if options.kind == "published" else _random_sides(dataset, options)
+    sides = _published_sides(dataset) if options.kind == "published" else random_sides(dataset.items, options)
     for row, (item, side) in enumerate(zip(dataset.items, sides, strict=True)):
         split[item.domain][side].append(row)
     for parts in split.values():
@@ -57,17 +58,17 @@ def read_split(path: Path, dataset: Dataset) -> Split:
     return stored["domains"]
 
 
-def _random_sides(dataset: Dataset, options: SplitOptions) -> list[str]:
+def random_sides(items: Sequence[Item], options: SplitOptions) -> list[str]:
     """Ranked by a hash of seed and content, so that no domain's split depends on another, and copies stay together."""
     contents: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for item in dataset.items:
+    for item in items:
         contents[item.domain, item.label].add(item.sha256)
     validation: set[tuple[str, str]] = set()
     for (domain, _), hashes in contents.items():
         count = min(max(round(len(hashes) * options.validation), 1), len(hashes) - 1)
         ranked = sorted(hashes, key=lambda content: digest(options.seed, content))
         validation.update((domain, content) for content in ranked[:count])
-    return ["validation" if (item.domain, item.sha256) in validation else "train" for item in dataset.items]
+    return ["validation" if (item.domain, item.sha256) in validation else "train" for item in items]
 
 
 def _published_sides(dataset: Dataset) -> list[str]:

@@ -107,7 +107,8 @@ class LocalClient:
             method.begin(self)
         self._enter_training()
         try:
-            losses = torch.stack([self._step(batch) for batch in self.batches("train")])
+            batches = (batch for _ in range(meta.get("effort", 1)) for batch in self.batches("train"))
+            losses = torch.stack([self._step(batch) for batch in batches])
         finally:
             self.model.restyle = None
         self._finite(losses, "training")

@@ -106,19 +106,21 @@ class LoopServer:
         ]
         point: dict[str, Any] = {"round": self.round, "phase": self.phase, "down": Counter(), "up": Counter()}
         for exchange in current.exchanges:
-            self._exchange(exchange, point)
+            self._exchange(exchange, current.effort, point)
         if current.exchanges[-1] == VALIDATE:
             point.update(source_val=self.validation["accuracy"], source_loss=self.validation["loss"])
         if self.chosen:
             point["chosen"], self.chosen = self.chosen, {}
         return point | {"seconds": round(time.monotonic() - started, 2)}
 
-    def _exchange(self, exchange: str, point: dict[str, Any]) -> None:
+    def _exchange(self, exchange: str, effort: int, point: dict[str, Any]) -> None:
         kind = exchange.partition(":")[0]
 
         def message_for(client: str) -> Message:
             where = {"round": self.round, "phase": self.phase, "phase_round": self.phase_round}
             message = Message(meta={"exchange": exchange, **where, "phase_rounds": self.phase_rounds})
+            if effort > 1:
+                message.meta["effort"] = effort
             if kind in (TRAIN, VALIDATE):
                 message.put("weights", self.weights)
             for method in self._methods:

@@ -31,6 +31,8 @@ class Round:
     phase: str = "main"
     # Ask every client, whatever share of them a round samples.
     everyone: bool = False
+    # How many rounds' worth of local steps a client takes in `train`.
+    effort: int = 1
 
 
 @dataclass

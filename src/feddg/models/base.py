@@ -50,6 +50,11 @@ class Backbone(nn.Module):
         return self.forward_head(self.forward_features(batch)).float()
 
 
+class AveragePool(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3))
+
+
 class BlockBackbone(Backbone):
     """A CNN of four blocks, average pooling and one linear head, as the style methods need."""
 
@@ -60,6 +65,10 @@ class BlockBackbone(Backbone):
     widths: tuple[int, ...]
     # Set during training. It may change the features after `conv`, after `stem` and after blocks 1 to 4.
     restyle: Callable[[int | str, Tensor], Tensor] | None = None
+
+    def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
+        super().__init__(options, classes)
+        self.pooling: nn.Module = AveragePool()
 
     def block(self, number: int, features: Tensor) -> Tensor:
         """Block 1 takes images in [0, 1], and includes the stem."""
@@ -75,7 +84,8 @@ class BlockBackbone(Backbone):
 
     def pool(self, features: Tensor) -> Tensor:
         """float32 [B, C]."""
-        return features.float().mean(dim=(2, 3))
+        with full_precision(features):
+            return self.pooling(features.float())
 
     def classify(self, pooled: Tensor) -> Tensor:
         with full_precision(pooled):

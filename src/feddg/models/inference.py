@@ -1,7 +1,10 @@
 """Runs a model over examples, without training it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feddg.data.examples import Examples
 from feddg.device import Device
@@ -11,6 +14,17 @@ from feddg.models.base import Backbone
 @torch.no_grad()
 def predict_logits(model: Backbone, examples: Examples, device: Device) -> Tensor:
     """float32 [N, classes], on the processor."""
-    model.eval()
-    with device.autocast():
+    with evaluating(model), device.autocast():
         return torch.cat([model(batch) for batch in examples.in_order(device.where)]).cpu()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each layer then gets its own mode back, so that frozen BatchNorm stays frozen."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode

@@ -15,7 +15,8 @@ _PACKAGE = Path(__file__).parents[1]
 
 def code_hash(settings: Settings) -> str:
     """Of all that a job may execute. Any edit changes it, so that no checkpoint outlives its code."""
-    files = _imported([(_PACKAGE / "pipeline" / "job.py", _PACKAGE.parent), *_plugin_files(settings)])
+    starts = [(_PACKAGE / file, _PACKAGE.parent) for file in ("pipeline/job.py", "data/images.py")]
+    files = _imported([*starts, *_plugin_files(settings)])
     used = [file for file in files if settings.parts or file.parent != _PACKAGE / "parts"]
     return digest(sorted(file_digest(file) for file in used))[:16]
 

@@ -4,12 +4,15 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from feddg.config import Settings
 from feddg.data.dataset import Dataset
 from feddg.data.examples import Examples
 from feddg.device import Device
+from feddg.evaluation.figures import draw_figures
+from feddg.models.base import Backbone
 from feddg.parts.cache import PartsCache
 from feddg.parts.options import IMAGE_SIZE
 
@@ -22,6 +25,7 @@ def image_sizes(settings: Settings) -> set[int]:
 class Inputs:
     def __init__(self, dataset: Dataset, settings: Settings, device: Device, work: Path) -> None:
         self.dataset = dataset
+        self.device = device
         self.pixels = dataset.pixels(settings.image_size) if settings.image_size else None
         self.cache = PartsCache(settings.parts, device, work) if settings.parts else None
 
@@ -37,6 +41,13 @@ class Inputs:
     def examples(self, rows: list[int], *, parts: bool = True) -> Examples:
         read_parts = self._read_parts if self.cache and parts else None
         return Examples(self.pixels, rows, self.dataset.labels[rows], read_parts)
+
+    def figures(self, model: Backbone, rows: list[int]) -> dict[str, Image.Image]:
+        """Of these rows' images, with the model as it is."""
+        cache = self.cache if model.regions else None
+        batch = self.examples(rows, parts=cache is not None).load(np.arange(len(rows)), self.device.where)
+        masks = [found for row in rows if cache and (found := cache.masks(self.keys[row]))]
+        return draw_figures(model, batch, masks, cache.options.level_order if cache else "area")
 
     def _read_parts(self, rows: np.ndarray) -> Tensor:
         assert self.cache is not None

@@ -46,6 +46,8 @@ class Job:
     held_out: str | None
     seed: int
     keep_weights: bool = False
+    # The profile's note, such as that its setting is reduced.
+    caveat: str = ""
 
     @property
     def label(self) -> str:
@@ -71,6 +73,10 @@ class Finished:
     # Holds the figures, and the selected weights if they were kept.
     folder: Path
 
+    @property
+    def figures(self) -> list[Path]:
+        return sorted(self.folder.glob("*.webp"))
+
 
 def run_job(job: Job, work: Path) -> Finished:
     """Reuse the finished run in `work`, go on from its checkpoint, or start it."""
@@ -86,9 +92,9 @@ def run_job(job: Job, work: Path) -> Finished:
                 raise FedDGError(f"{job.label}: {error}") from error
         shutil.rmtree(unfinished, ignore_errors=True)
     dataset = job.dataset
-    named = {"experiment": job.experiment, "dataset": dataset.name}
-    left_out = {"skipped": dataset.skipped, "truncated": dataset.truncated}
-    return Finished(named | read_json(folder / RESULT) | left_out, folder)
+    named = {"experiment": job.experiment, "dataset": dataset.name, "caveat": job.caveat}
+    flawed = {"skipped": dataset.skipped, "truncated": dataset.truncated}
+    return Finished(named | read_json(folder / RESULT) | flawed, folder)
 
 
 def _run(job: Job, device: Device, work: Path, unfinished: Path, folder: Path) -> None:
@@ -128,12 +134,21 @@ def _run(job: Job, device: Device, work: Path, unfinished: Path, folder: Path) -
     }
     with building(folder) as fresh:
         write_json(fresh / RESULT, result)
+        model.load_state_dict(trained.selected)
+        # The middle image of each quarter, which is of another class each time since rows are sorted by class.
+        shown = [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4 if rows else 0)]
+        for name, figure in (inputs.figures(model, shown) if shown else {}).items():
+            figure.save(fresh / f"{name}.webp", quality=85)
         if job.keep_weights:
             write_file(fresh / WEIGHTS, Message(trained.selected).to_bytes())
 
 
 def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: Device) -> list[Site]:
     settings, classes = job.settings, len(job.dataset.classes)
+    clients = partition(sources, job.dataset.labels, settings.clients, job.seed)
+    for name, kind in settings.method_types.items():
+        if kind.federated_only and len(clients) == 1:
+            raise FedDGError(f"{name} needs several clients, and one source domain gives one: set clients.per_domain")
     return [
         Site(
             name,
@@ -146,7 +161,7 @@ def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: De
             device,
             job.seed,
         )
-        for name, rows in partition(sources, job.dataset.labels, settings.clients, job.seed).items()
+        for name, rows in clients.items()
     ]
 
 

@@ -1,0 +1,43 @@
+"""AdvStyle (Zhong et al., 2022): one ascent step on each image's RGB mean and deviation, against the local model."""
+
+from collections.abc import Callable
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from feddg.data.examples import Batch
+from feddg.methods.base import Client, Method
+from feddg.methods.batch_norm import statistics_updated
+from feddg.methods.style import style, with_style
+from feddg.models.base import IMAGENET_STD
+from feddg.options import Options
+
+
+class AdvStyleOptions(Options):
+    eta: float = Field(1.0, ge=0)
+
+
+def adversarial_images(images: Tensor, loss: Callable[[Tensor], Tensor], eta: float) -> Tensor:
+    """η is a step on ImageNet-normalised pixels, which is η σ² on pixels in [0, 1]."""
+    old = style(images)
+    mean, deviation = (value.clone().requires_grad_() for value in old)
+    by_mean, by_deviation = torch.autograd.grad(loss(with_style(images, old, (mean, deviation))), (mean, deviation))
+    step = eta * images.new_tensor(IMAGENET_STD).view(3, 1, 1).square()
+    return with_style(images, old, (old[0] + step * by_mean, old[1] + step * by_deviation))
+
+
+class AdvStyle(Method):
+    options_type = AdvStyleOptions
+    reads_pixels = True
+
+    def transform(self, client: Client, batch: Batch) -> Batch:
+        def loss(images: Tensor) -> Tensor:
+            return cross_entropy(client.model(batch.with_images(images)), batch.labels)
+
+        with statistics_updated(client.model, 0), client.device.autocast():
+            return batch.with_view(adversarial_images(batch.images, loss, self.options.eta))
+
+
+METHOD = AdvStyle

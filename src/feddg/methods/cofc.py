@@ -1,0 +1,37 @@
+"""Collaboration of frozen classifiers: the extractor must also suit the other clients' heads."""
+
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from feddg.data.examples import Batch
+from feddg.methods.base import Client, Method, Pass
+from feddg.methods.heads import head_logits
+from feddg.options import Options
+
+
+class CoFCOptions(Options):
+    weight: float = Field(1.0, ge=0)
+
+
+def foreign_heads_loss(client: Client, pooled: Tensor, labels: Tensor) -> Tensor:
+    """The mean cross-entropy of the heads that are not the client's own; zero if there are none."""
+    foreign = [index for index, name in enumerate(client.message.meta["heads"]) if name != client.name]
+    if not foreign:
+        return pooled.new_zeros(())
+    return cross_entropy(head_logits(client, pooled)[foreign].flatten(0, 1), labels.repeat(len(foreign)))
+
+
+class CoFC(Method):
+    options_type = CoFCOptions
+    requires = ("heads",)
+    federated_only = True
+
+    def notes(self) -> list[str]:
+        return ["CoFC is built from MCSAD's description, on the augmented view"]
+
+    def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor:
+        return self.options.weight * foreign_heads_loss(client, done.views[-1], batch.labels)
+
+
+METHOD = CoFC

@@ -1,0 +1,120 @@
+"""CSAC (Yuan et al., 2023), MCSAD's "CASC": outlying layers weigh more, and clients stay near a private model."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from feddg.data.examples import Batch
+from feddg.device import full_precision
+from feddg.message import Message
+from feddg.methods.averaging import RunningMean
+from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server
+from feddg.models.base import BlockBackbone
+from feddg.options import Options
+from feddg.seeds import generator
+
+PRIVATE = "private"
+_PROJECTED_CHANNELS, _PROJECTED_SIDE = 32, 7
+
+
+class CSACOptions(Options):
+    weight: float = Field(0.6, ge=0)
+    # The private model's training, in rounds' worth of steps.
+    private_effort: int = Field(9, ge=1)
+
+
+def mmd(first: Tensor, second: Tensor) -> Tensor:
+    """Between two batches, under Gaussian kernels at 3⁻³ to 3¹ times their mean squared distance."""
+    both = torch.cat([first, second]).flatten(1)
+    squares = both.square().sum(dim=1)
+    distances = (squares[:, None] + squares - 2 * both @ both.T).clamp_min(0)
+    bandwidth = (distances.detach().sum() / (len(both) * (len(both) - 1))).clamp_min(1e-12)
+    kernel = torch.stack([(-distances / (bandwidth * 3.0**power)).exp() for power in range(-3, 2)]).sum(dim=0)
+    signs = torch.cat([both.new_ones(len(first)), -both.new_ones(len(second))]) / len(first)
+    return signs @ kernel @ signs
+
+
+def cross_layer_loss(trained: Sequence[Tensor], private: Sequence[Tensor]) -> Tensor:
+    """Σ α_lm MMD over pairs of layers [B, C, P], where α favours layers alike by position and by channel."""
+    losses = []
+    for layer in trained:
+        with torch.no_grad():
+            by_position = torch.stack([(layer.mT @ other).mean() for other in private]).softmax(dim=0)
+            by_channel = torch.stack([(layer @ other.mT).mean() for other in private]).softmax(dim=0)
+        losses.append((by_position + by_channel) / 2 @ torch.stack([mmd(layer, other) for other in private]))
+    return torch.stack(losses).sum()
+
+
+def _layers_and_features(model: BlockBackbone, images: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Blocks 2 to 4, each brought to [B, 32, 49] by a fixed random map, and the pooled features."""
+    features, layers = model.run_blocks(images, until=1), []
+    for block in (2, 3, 4):
+        features = model.run_blocks(features, after=block - 1, until=block)
+        width = features.shape[1]
+        projection = generator("csac", block).normal(0, width**-0.5, (_PROJECTED_CHANNELS, width))
+        with full_precision(features):
+            resized = functional.adaptive_avg_pool2d(features.float(), _PROJECTED_SIDE).flatten(2)
+            layers.append(resized.new_tensor(projection) @ resized)
+    return layers, model.pool(features)
+
+
+class CSAC(Method):
+    options_type = CSACOptions
+    aggregates = True
+    backbone = BlockBackbone
+    federated_only = True
+
+    def __init__(self, options: CSACOptions) -> None:
+        super().__init__(options)
+        self.mean = RunningMean()
+
+    def notes(self) -> list[str]:
+        return ["CSAC's layer projections are replaced by fixed random ones, and it has no bottleneck layer"]
+
+    def schedule(self, rounds: list[Round]) -> list[Round]:
+        return [Round((TRAIN,), PRIVATE, everyone=True, effort=self.options.private_effort), *rounds]
+
+    def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
+        if exchange == TRAIN:
+            self.mean.add(reply.get("weights"), 1)
+            server.keep(f"csac {client}", Message(reply.get("weights")))
+
+    def finish(self, server: Server, exchange: str) -> None:
+        """Each tensor is averaged by its distance from the plain mean, which takes a second pass over the replies."""
+        if exchange != TRAIN:
+            return
+        centre = self.mean.take()
+        fused: dict[str, RunningMean] = defaultdict(RunningMean)
+        for client in server.participants:
+            for name, tensor in server.recall(f"csac {client}").tensors.items():
+                fused[name].add({name: tensor}, float((tensor - centre[name]).float().norm()) + 1e-12)
+        server.weights = {name: mean.take()[name] for name, mean in fused.items()}
+
+    def begin(self, client: Client) -> None:
+        if client.phase != PRIVATE:
+            self.private = copy.deepcopy(client.model).eval()
+            self.private.load_state_dict(client.state.get(PRIVATE))
+
+    def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
+        if client.phase == PRIVATE:
+            return plain(batch)
+        layers, pooled = _layers_and_features(client.model, batch.images)
+        with torch.no_grad():
+            private_layers, private_pooled = _layers_and_features(self.private, batch.images)
+            private_logits = self.private.classify(private_pooled)
+        logits = client.model.classify(pooled)
+        with full_precision(logits):
+            calibration = cross_layer_loss(layers, private_layers) + mmd(logits, private_logits)
+        return Pass(functional.cross_entropy(logits, batch.labels) + self.options.weight * calibration, [pooled])
+
+    def end(self, client: Client) -> None:
+        if client.phase == PRIVATE:
+            client.state.put(PRIVATE, client.model.state_dict())
+
+
+METHOD = CSAC

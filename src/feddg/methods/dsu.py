@@ -1,0 +1,36 @@
+"""DSU (Li et al., 2022): treat a style as uncertain, by as much as styles vary within the batch."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from feddg.methods.base import Client, Method
+from feddg.methods.style import style, with_style
+from feddg.models.base import BlockBackbone
+from feddg.options import Options
+
+
+class DSUOptions(Options):
+    probability: float = Field(0.5, ge=0, le=1)
+
+
+def perturb_styles(features: Tensor, noise: Tensor) -> Tensor:
+    """`noise` is standard normal, [2, B, C, 1, 1], for μ and σ. Nothing is detached."""
+    old = style(features, epsilon=1e-6, unbiased=True)
+    mean, deviation = (value + draw * (value.var(dim=0) + 1e-6).sqrt() for value, draw in zip(old, noise, strict=True))
+    return with_style(features, old, (mean, deviation))
+
+
+class DSU(Method):
+    options_type = DSUOptions
+    backbone = BlockBackbone
+
+    def restyle(self, client: Client, site: int | str, features: Tensor) -> Tensor:
+        random = client.random("dsu")
+        if random.random() >= self.options.probability:
+            return features
+        noise = torch.from_numpy(random.standard_normal((2, *features.shape[:2], 1, 1)))
+        return perturb_styles(features, noise.float().to(features.device))
+
+
+METHOD = DSU

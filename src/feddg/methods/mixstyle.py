@@ -1,0 +1,48 @@
+"""MixStyle (Zhou et al., 2021): mix each sample's style with that of another in the batch."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from feddg.methods.base import Client, Method
+from feddg.methods.style import style, with_style
+from feddg.models.base import BlockBackbone
+from feddg.options import Options
+
+
+class MixOptions(Options):
+    blocks: tuple[Literal[1, 2, 3], ...] = (1, 2, 3)
+    probability: float = Field(0.5, ge=0, le=1)
+    alpha: float = Field(0.1, gt=0)
+
+
+def draw_partners(features: Tensor, alpha: float, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """A permutation of the batch, and the share [B, 1, 1, 1] that each sample keeps, from Beta(α, α)."""
+    partners = torch.from_numpy(random.permutation(len(features))).to(features.device)
+    return partners, torch.from_numpy(random.beta(alpha, alpha, (len(features), 1, 1, 1))).float().to(features.device)
+
+
+def mix_styles(features: Tensor, partners: Tensor, keep: Tensor) -> Tensor:
+    mean, deviation = style(features.detach(), epsilon=1e-6, unbiased=True)
+    mixed = torch.lerp(mean[partners], mean, keep), torch.lerp(deviation[partners], deviation, keep)
+    return with_style(features, (mean, deviation), mixed)
+
+
+class MixStyle(Method):
+    options_type = MixOptions
+    backbone = BlockBackbone
+
+    def mix(self, features: Tensor, partners: Tensor, keep: Tensor) -> Tensor:
+        return mix_styles(features, partners, keep)
+
+    def restyle(self, client: Client, site: int | str, features: Tensor) -> Tensor:
+        random = client.random(type(self).__name__)
+        if site not in self.options.blocks or random.random() >= self.options.probability:
+            return features
+        return self.mix(features, *draw_partners(features, self.options.alpha, random))
+
+
+METHOD = MixStyle

@@ -1,0 +1,117 @@
+"""Tables as Markdown, LaTeX and CSV. Names that come from users stay text in each."""
+
+import re
+from collections.abc import Sequence
+
+from feddg.evaluation.records import record_name
+from feddg.files import csv_text
+from feddg.reporting.grid import Cell, Grid, Table
+from feddg.reporting.series import Series, image_size, main_rounds
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a line break, these would be read as its options.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "–": "--",
+    "²": r"\textsuperscript{2}",
+}
+
+
+def markdown(tables: Sequence[Table]) -> str:
+    blocks = []
+    for table in tables:
+        blocks += [f"## {markdown_text(table.title)}", markdown_text(table.note)]
+        for grid in table.grids:
+            rows = [list(map(Cell, grid.headings)), *grid.rows]
+            texts = [[f"**{markdown_text(c.text)}**" if c.bold else markdown_text(c.text) for c in row] for row in rows]
+            widths = [max(3, *map(len, column)) for column in zip(*texts, strict=True)]
+            texts.insert(1, ["-" * width for width in widths])
+            lines = [" | ".join(map(str.ljust, row, widths)) for row in texts]
+            blocks += [f"### {markdown_text(grid.dataset)}"] * (len(table.grids) > 1)
+            blocks.append("\n".join(f"| {line} |" for line in lines))
+            blocks.append("\n".join(f"{n}. {markdown_text(note)}" for n, note in enumerate(grid.footnotes, start=1)))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def latex(table: Table) -> str:
+    """It needs the packages booktabs and adjustbox."""
+    lines = []
+    for grid in table.grids:
+        title = f"{table.title} ({grid.dataset})" if len(table.grids) > 1 else table.title
+        notes = [table.note, *(f"({number}) {note}." for number, note in enumerate(grid.footnotes, start=1))]
+        lines += [
+            r"\begin{table*}",
+            r"\centering",
+            rf"\caption{{{_latex_text(title)}}}",
+            r"\begin{adjustbox}{max width=\linewidth}",
+            *_tabular(grid),
+            r"\end{adjustbox}",
+            rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_latex_text(' '.join(notes))}}}",
+            r"\end{table*}",
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def tables_csv(tables: Sequence[Table]) -> str:
+    """A line per cell, since the tables differ in their columns."""
+    rows: list[Sequence[object]] = [("table", "dataset", "method", "kind", "column", "value")]
+    for table in tables:
+        for grid in table.grids:
+            for label, *cells in grid.rows:
+                for (group, heading), cell in zip(grid.columns[1:], cells, strict=True):
+                    text = cell.text
+                    if cell is cells[-1] and text[0].isdigit():
+                        text = "; ".join(grid.footnotes[int(number) - 1] for number in text.split(", "))
+                    rows += [(table.name, grid.dataset, label.text, group.lower() or "measured", heading, text)] * bool(text)
+    return csv_text(rows)
+
+
+def results_csv(series: Sequence[Series]) -> str:
+    """A line per run."""
+    header = "experiment,dataset,held_out,seed,accuracy,source_val,n_test,rounds,image_size,selected_round,"
+    header += "last_accuracy,oracle_accuracy,bytes_up,bytes_down,notes,record"
+    rows: list[Sequence[object]] = [header.split(",")]
+    for each in series:
+        for run in each.records:
+            oracle = "" if run["oracle_accuracy"] is None else round(run["oracle_accuracy"], 4)
+            named = each.name, each.dataset, run["held_out"], run["seed"]
+            scores = round(run["selected"]["accuracy"], 4), round(run["source_val"], 4)
+            counts = run["n_test"], main_rounds(run), image_size(run), run["selected_round"]
+            more = round(run["last"]["accuracy"], 4), oracle, run["bytes"]["up"], run["bytes"]["down"]
+            rows.append([*named, *scores, *counts, *more, "; ".join(each.notes()), record_name(run)])
+    return csv_text(rows)
+
+
+def _tabular(grid: Grid) -> list[str]:
+    def line(cells: Sequence[Cell]) -> str:
+        return " & ".join(rf"\textbf{{{_latex_text(c.text)}}}" if c.bold else _latex_text(c.text) for c in cells) + r" \\"
+
+    groups = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{group}}}" for group, count in grid.spans) + r" \\"
+    return [
+        rf"\begin{{tabular}}{{l{'r' * (len(grid.columns) - 2)}l}}",
+        r"\toprule",
+        *[groups] * (len(grid.spans) > 1),
+        line([Cell(heading) for _, heading in grid.columns]),
+        r"\midrule",
+        *map(line, grid.rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+
+
+def markdown_text(text: str) -> str:
+    # An underscore between letters is no markup, and reads better unescaped.
+    return re.sub(r"[\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))

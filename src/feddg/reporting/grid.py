@@ -1,0 +1,49 @@
+"""A table as text, before any format's markup."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    bold: bool = False
+    # Of the series whose records gave it.
+    anchor: str = ""
+
+
+@dataclass
+class Grid:
+    """One data set's part of a table."""
+
+    dataset: str
+    # (group, heading). The group is "Published", "Measured" or empty.
+    columns: list[tuple[str, str]]
+    rows: list[list[Cell]] = field(default_factory=list)
+    # Rows refer to these by number, from 1.
+    footnotes: list[str] = field(default_factory=list)
+
+    @property
+    def headings(self) -> list[str]:
+        return [f"{heading} ({group.lower()})" if group else heading for group, heading in self.columns]
+
+    @property
+    def spans(self) -> list[tuple[str, int]]:
+        """Each run of columns of one group, with its length."""
+        return [(group, len(list(run))) for group, run in groupby(group for group, _ in self.columns)]
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.footnotes)
+
+    def cite(self, notes: list[str]) -> str:
+        self.footnotes += [note for note in dict.fromkeys(notes) if note not in self.footnotes]
+        return ", ".join(map(str, sorted({self.footnotes.index(note) + 1 for note in notes})))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    note: str
+    grids: list[Grid]

@@ -1,0 +1,147 @@
+"""Lays measured series out in tables: a summary per data set, the papers' ten, and the user's own."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from feddg import params
+from feddg.evaluation.records import file_safe
+from feddg.reporting.grid import Cell, Grid, Table
+from feddg.reporting.published import PublishedTable, at_paper_setting, published_tables
+from feddg.reporting.series import Measure, Series, accuracy
+from feddg.reporting.statistics import MISSING, mean_text, paired_text, signed
+
+_RULE = (
+    "Measured: accuracy (%) on the held-out domain at the round chosen on source validation, "
+    "as mean ± standard deviation over n seeds."
+)
+_ORACLE = "An oracle line is the best round on the held-out domain, which no honest user could choose."
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    experiment: str | None
+    published: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Extras:
+    oracle: bool = False
+    parameters: bool = False
+    # Source validation, the last round and the traffic.
+    diagnostics: bool = False
+
+
+def summary_tables(series: Sequence[Series]) -> list[Table]:
+    tables = []
+    for dataset in dict.fromkeys(each.dataset for each in series):
+        rows = [Row(each.name, each.name) for each in series if each.dataset == dataset]
+        grid = _grid(dataset, _own_columns(series, dataset), rows, series, Extras(diagnostics=True))
+        note = f"{_RULE} Source val., Last round and MB sent (both ways) are means over a row's runs."
+        tables.append(Table(f"summary_{file_safe(dataset)}", f"All runs on {dataset}", note, [grid]))
+    return tables
+
+
+def paper_tables(series: Sequence[Series]) -> list[Table]:
+    return [_paper_table(table, series) for table in published_tables()]
+
+
+def own_tables(series: Sequence[Series], specifications: Mapping[str, params.Table]) -> list[Table]:
+    """A table without a data set of its own shows every one that has runs."""
+    tables = []
+    for name, table in specifications.items():
+        labelled = table.rows if isinstance(table.rows, dict) else {experiment: experiment for experiment in table.rows}
+        rows = [Row(label, experiment) for label, experiment in labelled.items()]
+        extras = Extras(table.oracle, table.parameters)
+        datasets = [table.dataset] if table.dataset else list(dict.fromkeys(each.dataset for each in series))
+        grids = [_grid(dataset, _own_columns(series, dataset), rows, series, extras) for dataset in datasets]
+        tables.append(Table(file_safe(name), table.title, f"{_RULE} {_ORACLE}" if table.oracle else _RULE, grids))
+    return tables
+
+
+def _paper_table(table: PublishedTable, series: Sequence[Series]) -> Table:
+    grids = []
+    for dataset, columns in table.columns.items():
+        rows = [Row(row.label, row.experiment, row.values[dataset]) for row in table.rows]
+        grids.append(_grid(dataset, columns, rows, series, Extras(table.oracle, table.parameters)))
+    return Table(table.name, table.title, " ".join(filter(None, [table.note, _RULE, _ORACLE * table.oracle])), grids)
+
+
+def _own_columns(series: Sequence[Series], dataset: str) -> dict[str, str]:
+    return {domain: domain for domain in sorted({d for each in series if each.dataset == dataset for d in each.domains})}
+
+
+def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequence[Series], extras: Extras) -> Grid:
+    by_name = {each.name: each for each in series if each.dataset == dataset}
+    shown = [by_name[row.experiment] for row in rows if row.experiment in by_name]
+    domains: list[str | None] = [*columns.values(), None]
+    has_published = any(row.published for row in rows)
+    facts = {each.name: _facts(each, domains, list(by_name.values()), extras) for each in shown}
+    fact_names = list(dict.fromkeys(name for row in facts.values() for name in row))
+    groups = (["Published"] if has_published else []) + (["Measured" if has_published else ""] if shown else [])
+    headings = [(group, heading) for group in groups for heading in (*columns, "Avg")]
+    grid = Grid(dataset, [("", "Method"), *headings, *(("", name) for name in fact_names), ("", "Notes")])
+    winners = _winners(shown)
+    for row in rows:
+        start = [Cell(row.label), *map(Cell, row.published)]
+        if (found := by_name.get(row.experiment or "")) is None:
+            status = "not run" if row.experiment else "published only"
+            grid.rows.append([*start, *[Cell("")] * (len(grid.columns) - len(start) - 1), Cell(status)])
+            continue
+        cells = _measured(found, domains, accuracy, bold=found.name in winners)
+        cited = Cell(grid.cite(_notes(found, has_published)))
+        grid.rows.append([*start, *cells, *(Cell(facts[found.name].get(name, MISSING)) for name in fact_names), cited])
+        for label, line in _further_lines(found, row, domains, extras).items():
+            before = [Cell(f"{row.label}, {label}"), *[Cell("")] * len(row.published)]
+            grid.rows.append([*before, *line, *[Cell("")] * len(fact_names), cited])
+    return grid
+
+
+def _measured(series: Series, domains: list[str | None], measure: Measure, *, bold: bool = False) -> list[Cell]:
+    return [
+        Cell(mean_text(values := series.by_seed(domain, measure).values()), bold and not domain, series.anchor if values else "")
+        for domain in domains
+    ]
+
+
+def _further_lines(series: Series, row: Row, domains: list[str | None], extras: Extras) -> dict[str, list[Cell]]:
+    lines = {}
+    if extras.oracle and series.first["oracle_accuracy"] is not None:
+        lines["oracle"] = _measured(series, domains, lambda record: record["oracle_accuracy"])
+    if row.published and at_paper_setting(series):
+        means = [series.by_seed(domain).values() for domain in domains]
+        pairs = zip(means, row.published, strict=True)
+        lines["difference from published"] = [Cell(signed(fmean(ours) - float(theirs)) if ours else MISSING) for ours, theirs in pairs]
+    return lines
+
+
+def _notes(series: Series, has_published: bool) -> list[str]:
+    unflagged = has_published and not at_paper_setting(series) and not series.first["caveat"]
+    return series.notes() + ["not the paper's setting"] * unflagged
+
+
+def _facts(series: Series, domains: list[str | None], others: list[Series], extras: Extras) -> dict[str, str]:
+    counts = [count for domain in domains[:-1] if (count := len(series.by_seed(domain)))]
+    facts = {"n": "/".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))}
+    baselines = [other for other in others if other.is_plain_fedavg and other.protocol == series.protocol]
+    baseline = min(baselines, key=lambda other: (not other.name.startswith("fedavg"), len(other.name)), default=series)
+    if baseline is not series and (paired := paired_text(series.by_seed(None), baseline.by_seed(None))) != MISSING:
+        facts["Avg − FedAvg, paired [95%]"] = paired
+    if extras.parameters:
+        facts |= {f"{kind.title()} (M)": f"{count / 1e6:.1f}" for kind, count in series.first["parameters"].items()}
+    if extras.diagnostics:
+        facts["Source val."] = f"{series.mean(lambda record: record['source_val']):.1f}"
+        facts["Last round"] = f"{series.mean(lambda record: record['last']['accuracy']):.1f}"
+        facts["MB sent"] = f"{series.mean(lambda record: sum(record['bytes'].values())) / 1e6:,.0f}"
+    return facts
+
+
+def _winners(series: list[Series]) -> set[str]:
+    """The best average among rows of one setting and the same seeds. A profile with a caveat ranks nothing."""
+    rivals: dict[tuple[str, tuple[int, ...]], dict[str, float]] = defaultdict(dict)
+    for each in series:
+        if (averages := each.by_seed(None)) and not each.first["caveat"]:
+            rivals[each.protocol, tuple(sorted(averages))][each.name] = fmean(averages.values())
+    return {name for group in rivals.values() if len(group) > 1 for name in group if group[name] == max(group.values())}

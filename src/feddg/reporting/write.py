@@ -1,0 +1,43 @@
+"""Writes a report's files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from feddg.evaluation.records import file_safe
+from feddg.files import building, write_file, write_json
+from feddg.reporting import formats
+from feddg.reporting.grid import Table
+from feddg.reporting.page import FindFigure, render_page
+from feddg.reporting.series import Series, accuracy
+
+
+def write_metrics(folder: Path, series: Sequence[Series]) -> None:
+    """`metrics.json` and `curves/`, as means over each series' runs. Rank variants by `source_val`."""
+    metrics: dict[str, dict[str, dict[str, float]]] = {}
+    with building(folder / "curves") as curves:
+        for each in (each for each in series if each.name == each.first["experiment"]):
+            metrics.setdefault(each.name, {})[each.dataset] = {
+                "source_val": round(each.mean(lambda record: record["source_val"]), 2),
+                "accuracy": round(each.mean(accuracy), 2),
+                "last_accuracy": round(each.mean(lambda record: record["last"]["accuracy"]), 2),
+                "megabytes_up": round(each.mean(lambda record: record["bytes"]["up"] / 1e6), 2),
+                "megabytes_down": round(each.mean(lambda record: record["bytes"]["down"] / 1e6), 2),
+            }
+            points = [point for record in each.records for point in record["curve"] if "source_val" in point]
+            means = pd.DataFrame(points, columns=["round", "source_val", "source_loss", "loss"]).groupby("round").mean()
+            means.round(4).to_csv(curves / f"{file_safe(each.name)}-{file_safe(each.dataset)}.csv", lineterminator="\n")
+    write_json(folder / "metrics.json", metrics)
+
+
+def write_report(folder: Path, title: str, tables: Sequence[Table], series: Sequence[Series], figures: FindFigure) -> None:
+    page = render_page(title, tables, series, figures)
+    with building(folder / "tex") as each:
+        for table in tables:
+            write_file(each / f"{table.name}.tex", formats.latex(table))
+    write_file(folder / "results.csv", formats.results_csv(series))
+    write_file(folder / "tables.md", f"# {formats.markdown_text(title)}\n\n{formats.markdown(tables)}")
+    write_file(folder / "tables.tex", "\n".join(map(formats.latex, tables)))
+    write_file(folder / "tables.csv", formats.tables_csv(tables))
+    write_file(folder / "index.html", page)
