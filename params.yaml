@@ -9,6 +9,35 @@ only:
   seeds: []
 
 profiles:
+  demo:
+    note: a demonstration on 200 drawn images, which ranks nothing
+    datasets: [demo]
+    seeds: [0]
+    leave_out: ["*_cnn_released", "*_ccnet_released", "ccnet_*_released", agglomerator_released, distill_released]
+    held_out: {demo: [painted]}
+    every_domain: [fedavg, mcsad, fedavg_ccnet, frozen_dinov2]
+    recipes:
+      mcsad:
+        precision: fp32
+        image_size: 64
+        rounds: 2
+        local_steps: 6
+        batch_size: 8
+        freeze_batch_norm: true
+        optimizer: {lr: 0.001, schedule: constant}
+        options:
+          csac: {private_effort: 1}
+      fedpartwhole:
+        precision: fp32
+        image_size: 64
+        rounds: 2
+        local_steps: 2
+        batch_size: 8
+        split: {validation: 0.2}
+        parts: {variant: fast, prompts: 4}
+        options:
+          mobilenet: {network: microsoft/resnet-18}
+      frozen: {precision: fp32}
   cpu:
     note: a reduced setting, too short to rank methods
     datasets: [pacs]
@@ -16,13 +45,22 @@ profiles:
     experiments: [fedavg, mcsad, fedavg_ccnet, control_cells, control_linear, frozen_dinov2]
     recipes:
       mcsad: {image_size: 112, rounds: 10, local_steps: 40}
-      frozen: {}
+      fedpartwhole:
+        image_size: 112
+        rounds: 5
+        local_steps: 10
+        batch_size: 64
+        parts: {variant: fast}
+  paper:
+    datasets: [pacs, office_home, vlcs]
+    seeds: [0, 1, 2]
 
-# Your own images, as `name: {path: folder, archive or CSV}`.
+# Your own images, as `name: {path: folder, archive or CSV}`. Name them in `only.datasets` or in a profile.
 datasets: {}
 
 recipes:
   mcsad:
+    backbone: resnet18
     rounds: 40
     batch_size: 16
     optimizer: {name: sgd, lr: 0.001, schedule: cosine, final_lr: 0.0001, momentum: 0.9, weight_decay: 0.0005}
@@ -32,12 +70,169 @@ recipes:
       csa: {blocks: [1, 2], eta: 1.0}
       supcon: {weight: 1.0}
       cdrm: {weight: 4.0, temperature: 1.5}
+    datasets:
+      office_home:
+        batch_size: 30
+        optimizer: {lr: 0.002}
+        split: {validation: 0.1}
+        options: {csa: {eta: 0.3}, supcon: {weight: 1.0}, cdrm: {weight: 0.7}, kl: {weight: 0.7}}
+      vlcs:
+        options: {csa: {eta: 1.0}, supcon: {weight: 0.3}, cdrm: {weight: 0.3}, kl: {weight: 0.3}}
+  fedpartwhole:
+    benchmarks: [pacs, vlcs]
+    backbone: mobilenet
+    rounds: 10
+    local_epochs: 5
+    batch_size: 256
+    drop_last: true
+    optimizer: {name: lion, lr: 0.0003, betas: [0.95, 0.98], weight_decay: 0.05}
+    augment: {jitter: 0.4, grayscale: 0.1}
+    split: {validation: 0.1}
+    parts: {variant: exact}
+    oracle: true
+    datasets:
+      vlcs: {split: {kind: published}}
+  # The training that made FedPartWhole's published cells. Each row's optimiser stands in its experiment.
+  released:
+    extends: fedpartwhole
+    rounds: 11
+    datasets:
+      vlcs: {split: {score: test}}
+  # Each recipe has a parts stage of its own, so these two keep the CNN rows from waiting for SAM.
+  ccnet: {extends: fedpartwhole, backbone: ccnet}
+  released_ccnet: {extends: released, backbone: ccnet}
   frozen:
+    backbone: frozen
     rounds: 1
     parts: {variant: fast, regions: image, encoder: facebook/dinov2-small}
     split: {validation: 0.2}
 
 experiments:
-  fedavg: {recipe: mcsad, backbone: resnet18}
-  mcsad: {recipe: mcsad, backbone: resnet18, components: [csa, supcon, cdrm]}
-  frozen_dinov2: {recipe: frozen, backbone: frozen, aggregator: ridge}
+  fedavg: {recipe: mcsad}
+  mcsad: {recipe: mcsad, components: [csa, supcon, cdrm]}
+  fedavg_ccnet: {recipe: ccnet}
+  frozen_dinov2: {recipe: frozen, aggregator: ridge}
+
+  # MCSAD's Tables 1 to 3
+  ga: {recipe: mcsad, aggregator: ga}
+  csac: {recipe: mcsad, aggregator: csac}
+  elcfs: {recipe: mcsad, components: [elcfs]}
+  ccst: {recipe: mcsad, components: [ccst]}
+  fadh: {recipe: mcsad, components: [fadh]}
+  stablefdg: {recipe: mcsad, components: [stablefdg]}
+  copa: {recipe: mcsad, components: [copa]}
+  deepall: {recipe: mcsad, clients: {pooled: true}}
+  central_mixstyle: {recipe: mcsad, components: [mixstyle], clients: {pooled: true}}
+  central_efdmix: {recipe: mcsad, components: [efdmix], clients: {pooled: true}, benchmarks: [pacs]}
+  central_dsu: {recipe: mcsad, components: [dsu], clients: {pooled: true}, benchmarks: [pacs]}
+  central_rsc: {recipe: mcsad, components: [rsc], clients: {pooled: true}}
+
+  # MCSAD's Tables 4 to 7
+  csa: {recipe: mcsad, components: [csa], benchmarks: [pacs]}
+  csa_supcon: {recipe: mcsad, components: [csa, supcon], benchmarks: [pacs]}
+  csa_cdrm: {recipe: mcsad, components: [csa, cdrm], benchmarks: [pacs]}
+  csa_block1: {recipe: mcsad, components: [csa], options: {csa: {blocks: [1]}}, benchmarks: [pacs]}
+  csa_block2: {recipe: mcsad, components: [csa], options: {csa: {blocks: [2]}}, benchmarks: [pacs]}
+  csa_block3: {recipe: mcsad, components: [csa], options: {csa: {blocks: [3]}}, benchmarks: [pacs]}
+  csa_block123: {recipe: mcsad, components: [csa], options: {csa: {blocks: [1, 2, 3]}}, benchmarks: [pacs]}
+  dsu: {recipe: mcsad, components: [dsu], benchmarks: [pacs]}
+  advstyle: {recipe: mcsad, components: [advstyle], benchmarks: [pacs]}
+  am: {recipe: mcsad, components: [am], benchmarks: [pacs]}
+  mixstyle: {recipe: mcsad, components: [mixstyle], benchmarks: [pacs]}
+  efdmix: {recipe: mcsad, components: [efdmix], benchmarks: [pacs]}
+  randaug: {recipe: mcsad, components: [randaug], benchmarks: [pacs]}
+  csa_kl: {recipe: mcsad, components: [csa, kl], benchmarks: [pacs]}
+  csa_cofc: {recipe: mcsad, components: [csa, cofc], benchmarks: [pacs]}
+
+  # FedPartWhole's Tables 1 to 3
+  fedavg_cnn: {recipe: fedpartwhole}
+  am_cnn: {recipe: fedpartwhole, components: [am]}
+  am_ccnet: {recipe: ccnet, components: [am]}
+  fedprox_cnn: {recipe: fedpartwhole, components: [fedprox]}
+  fedprox_ccnet: {recipe: ccnet, components: [fedprox]}
+  rsc_cnn: {recipe: fedpartwhole, components: [rsc]}
+  rsc_ccnet: {recipe: ccnet, components: [rsc]}
+  scaffold_cnn: {recipe: fedpartwhole, aggregator: scaffold}
+  scaffold_ccnet: {recipe: ccnet, aggregator: scaffold}
+  agglomerator: {recipe: fedpartwhole, backbone: agglomerator}
+  distill: {recipe: ccnet, backbone: agglomerator, components: [distill]}
+  ccnet_1head: {recipe: ccnet, options: {ccnet: {heads: 1}}, benchmarks: [pacs]}
+  ccnet_2heads: {recipe: ccnet, options: {ccnet: {heads: 2}}, benchmarks: [pacs]}
+
+  # What CCNet's accuracy is owed to
+  control_cells: {recipe: ccnet, parts: {regions: cells}}
+  control_linear: {recipe: ccnet, backbone: frozen, parts: {regions: image}}
+  ccnet_eq1:
+    recipe: ccnet
+    benchmarks: [pacs]
+    options: {ccnet: {attention: {radius: 1.5, normalise_keys: false, damp_self: false}}}
+
+  # As each paper's released code has it (docs/departures.md)
+  mcsad_released:
+    recipe: mcsad
+    benchmarks: [pacs]
+    components: [csa, supcon, cdrm]
+    max_steps: 156
+    options: {csa: {reading: released}, cdrm: {per: sample}, fedavg: {weights: uniform}}
+  fedavg_cnn_released: {recipe: released, optimizer: {lr: 0.000012}}
+  fedavg_ccnet_released: {recipe: released_ccnet, optimizer: {lr: 0.000012}}
+  am_cnn_released: {recipe: released, components: [am], optimizer: {lr: 0.001, schedule: step, drop_after: 0.72}}
+  am_ccnet_released:
+    {recipe: released_ccnet, components: [am], optimizer: {lr: 0.001, schedule: step, drop_after: 0.72}}
+  fedprox_cnn_released:
+    recipe: released
+    components: [fedprox]
+    optimizer: {name: sgd, lr: 0.0003, weight_decay: 0.0005, schedule: step, drop_after: 0.9}
+  fedprox_ccnet_released:
+    recipe: released_ccnet
+    components: [fedprox]
+    optimizer: {name: sgd, lr: 0.0003, weight_decay: 0.0005, schedule: step, drop_after: 0.9}
+  rsc_cnn_released: {recipe: released, optimizer: {schedule: step, drop_after: 0.72}}
+  rsc_ccnet_released: {recipe: released_ccnet, optimizer: {schedule: step, drop_after: 0.72}}
+  scaffold_cnn_released:
+    recipe: released
+    aggregator: scaffold
+    options: {scaffold: {reading: released}}
+    optimizer: {name: sgd, lr: 0.0004, weight_decay: 0.0005, schedule: step, drop_after: 0.9}
+  scaffold_ccnet_released:
+    recipe: released_ccnet
+    aggregator: scaffold
+    options: {scaffold: {reading: released}}
+    optimizer: {name: sgd, lr: 0.000012, weight_decay: 0.0005}
+  agglomerator_released: {recipe: released, backbone: agglomerator, optimizer: {lr: 0.000012}}
+  distill_released: {recipe: released_ccnet, backbone: agglomerator, components: [distill], optimizer: {lr: 0.000012}}
+  ccnet_1head_released:
+    {recipe: released_ccnet, options: {ccnet: {heads: 1}}, optimizer: {lr: 0.000002}, benchmarks: [pacs]}
+  ccnet_2heads_released:
+    {recipe: released_ccnet, options: {ccnet: {heads: 2}}, optimizer: {lr: 0.000002}, benchmarks: [pacs]}
+
+# Tables besides the papers' ten.
+tables:
+  controls:
+    title: "Controls: what CCNet's accuracy is owed to"
+    parameters: true
+    rows:
+      CCNet on SAM's masks: fedavg_ccnet
+      CCNet on grid cells, no SAM: control_cells
+      Linear head on the same encoder: control_linear
+      CCNet with Eq. 1 as printed: ccnet_eq1
+      Ridge head on DINOv2: frozen_dinov2
+  released:
+    title: The training of each paper's released code
+    oracle: true
+    rows:
+      MCSAD: mcsad_released
+      FedAvg + CNN: fedavg_cnn_released
+      FedAvg + CCNet: fedavg_ccnet_released
+      AM + CNN: am_cnn_released
+      AM + CCNet: am_ccnet_released
+      FedProx + CNN: fedprox_cnn_released
+      FedProx + CCNet: fedprox_ccnet_released
+      RSC + CNN, which masks nothing: rsc_cnn_released
+      RSC + CCNet, which masks nothing: rsc_ccnet_released
+      Scaffold + CNN: scaffold_cnn_released
+      Scaffold + CCNet: scaffold_ccnet_released
+      Distill Part Whole: distill_released
+      Agglomerator: agglomerator_released
+      CCNet, 1 head: ccnet_1head_released
+      CCNet, 2 heads: ccnet_2heads_released

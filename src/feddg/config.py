@@ -55,6 +55,10 @@ class Settings(Training):
             add(name)
         return found
 
+    @property
+    def plugin_types(self) -> dict[str, type[Backbone] | type[Method]]:
+        return {self.backbone: self.backbone_type, **self.method_types}
+
     def make_methods(self) -> list[Method]:
         return [kind(self._options(name, kind.options_type)) for name, kind in self.method_types.items()]
 
@@ -62,11 +66,10 @@ class Settings(Training):
         model = self.backbone_type(self.backbone_options, classes, parts_width=parts_width, pretrained=pretrained)
         for method in self.make_methods():
             method.adapt(model, classes)
-        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model.to(memory_format=torch.channels_last)
 
     def plugin_options(self, *, exclude_defaults: bool = False) -> dict[str, dict[str, Any]]:
-        kinds = {self.backbone: self.backbone_type, **self.method_types}
-        options = {name: self._options(name, kind.options_type) for name, kind in kinds.items()}
+        options = {name: self._options(name, kind.options_type) for name, kind in self.plugin_types.items()}
         dumped = {
             name: each.model_dump(mode="json", exclude_defaults=exclude_defaults) for name, each in options.items()
         }
@@ -135,7 +138,7 @@ def _check_composition(settings: Settings) -> None:
 def _check_parts(settings: Settings) -> None:
     if settings.parts is None:
         return
-    for name, kind in {settings.backbone: settings.backbone_type, **settings.method_types}.items():
+    for name, kind in settings.plugin_types.items():
         if kind.regions and settings.parts.regions not in kind.regions:
             raise FedDGError(f"{name} needs parts.regions to be {' or '.join(kind.regions)}")
     movers = ["augment.crop or augment.flip"] if settings.augment.moves_pixels else []

@@ -14,6 +14,8 @@ from feddg.options import Options, validated
 
 Layer = dict[str, Any]
 
+_NOT_SETTINGS = ("recipe", "extends", "benchmarks", "datasets")
+
 
 class Filters(Options):
     """Each that is not empty takes the place of the profile's own list."""
@@ -30,8 +32,8 @@ class Profile(Options):
     # Names or patterns such as `*_ccnet`.
     experiments: tuple[str, ...] = ("*",)
     leave_out: tuple[str, ...] = ()
-    # Empty for every domain in turn. The experiments in `every_domain` ignore it.
-    held_out: tuple[str, ...] = ()
+    # By data set, in place of every domain in turn. The experiments in `every_domain` ignore it.
+    held_out: dict[str, tuple[str, ...]] = {}
     every_domain: tuple[str, ...] = ()
     # Shown beside every number of the profile.
     note: str = ""
@@ -65,14 +67,28 @@ class Params(Options):
 
     def layers(self, experiment: str, dataset: str, profile: str | None) -> list[Layer]:
         """From weakest to strongest: recipes, each with its data set's entry; the profile; the experiment."""
-        own = dict(lookup(self.experiments, experiment, "experiment"))
-        own.pop("benchmarks", None)
-        names = own.pop("recipe", [])
-        names = names if isinstance(names, list) else [names]
-        layers = [part for name in names for part in _for_dataset(lookup(self.recipes, name, "recipe"), dataset)]
+        names = self.recipe_chain(experiment)
+        layers = [part for name in names for part in _for_dataset(self.recipes[name], dataset)]
         if profile is not None:
             layers += [lookup(self.profiles, profile, "profile").recipes.get(name, {}) for name in names]
-        return [*layers, merged(_for_dataset(own, dataset))]
+        return [*layers, merged(_for_dataset(self.experiments[experiment], dataset))]
+
+    def recipe_chain(self, experiment: str) -> list[str]:
+        """The experiment's recipe, after those that it extends."""
+        if (name := lookup(self.experiments, experiment, "experiment").get("recipe")) is None:
+            raise FedDGError(f"the experiment {experiment} names no recipe; known: {', '.join(self.recipes)}")
+        chain: list[str] = []
+        while name is not None:
+            if name in chain:
+                raise FedDGError(f"the recipe {name} extends itself")
+            chain.insert(0, name)
+            name = lookup(self.recipes, name, "recipe").get("extends")
+        return chain
+
+    def benchmarks(self, experiment: str) -> list[str] | None:
+        """Those that its paper ran it on, where that is not all."""
+        entries = [*(self.recipes[name] for name in self.recipe_chain(experiment)), self.experiments[experiment]]
+        return merged(entries).get("benchmarks")
 
 
 def read_params(path: Path | None = None) -> Params:
@@ -136,4 +152,4 @@ def _for_dataset(layer: Layer, dataset: str) -> list[Layer]:
     entries = layer.get("datasets", {})
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise FedDGError(f"in a recipe or an experiment, `datasets` maps data sets to settings, not {entries!r}")
-    return [{key: value for key, value in layer.items() if key != "datasets"}, entries.get(dataset, {})]
+    return [{key: value for key, value in layer.items() if key not in _NOT_SETTINGS}, entries.get(dataset, {})]

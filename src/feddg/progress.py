@@ -1,7 +1,7 @@
-"""What long work prints, all of it to standard error."""
+"""Text for a terminal. Progress and remarks go to standard error."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -15,3 +15,10 @@ def progress(items: Iterable[Any] | None, label: str, **bar: Any) -> "tqdm[Any]"
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Lines of a table, with its first column to the left and the others to the right."""
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]

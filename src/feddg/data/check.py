@@ -7,12 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from feddg.data.dataset import Item
+from feddg.data.dataset import Dataset, Item
 from feddg.data.images import UnreadableImage
 from feddg.data.ingest import read_images
 from feddg.data.scan import Listing
 from feddg.data.split import SplitOptions, random_sides
+from feddg.errors import FedDGError
 from feddg.files import file_digest
+from feddg.progress import say
+
+_MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,19 @@ def check_listing(listing: Listing) -> Findings:
     kept = [f"{path} is truncated, and is decoded as far as it goes" for path in truncated]
     problems = [*fatal, *listing.remarks, *kept, *weaknesses(items, pictures)]
     return Findings(Counter((item.domain, item.label) for item in items), problems, not fatal)
+
+
+def check_runnable(dataset: Dataset, *, warn: bool) -> None:
+    """Refuse data on which no domain can be left out. With `warn`, print what would weaken a result."""
+    if len(dataset.domains) < 2:
+        raise FedDGError(f"{dataset.name} has one domain, {dataset.domains[0]}, and leaving one out needs two or more")
+    for obstacle in obstacles(dataset.items):
+        raise FedDGError(f"{dataset.name}: {obstacle}")
+    found = weaknesses(dataset.items, [item.sha256 for item in dataset.items]) if warn else []
+    for weakness in found[:_MOST_WARNINGS]:
+        say(f"warning: {weakness}")
+    if len(found) > _MOST_WARNINGS:
+        say(f"warning: `feddg check` lists {len(found) - _MOST_WARNINGS} more")
 
 
 def obstacles(items: Sequence[Item]) -> list[str]:
@@ -97,4 +114,5 @@ def _copies(items: Sequence[Item], pictures: Sequence[str]) -> Iterator[str]:
             harm = "on both sides of the default split, which flatters source validation"
         else:
             harm = "and these duplicates stay on one side of the default split"
-        yield f"{' and '.join(item.path for item, _ in group[:4])}{' ...' * (len(group) > 4)} are the same image, {harm}"
+        paths = " and ".join(item.path for item, _ in group[:4]) + " ..." * (len(group) > 4)
+        yield f"{paths} are the same image, {harm}"

@@ -80,7 +80,12 @@ def _draw(parts: list[np.ndarray], domain: str, random: np.random.Generator) -> 
     def colour(saturation: float, value: float) -> Colour:
         return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(random.random(), saturation, value))
 
-    backgrounds = {"flat": colour(0.12, 1), "neon": colour(0.6, 0.12), "outline": colour(0, 1), "painted": colour(0.3, 0.7)}
+    backgrounds = {
+        "flat": colour(0.12, 1),
+        "neon": colour(0.6, 0.12),
+        "outline": colour(0, 1),
+        "painted": colour(0.3, 0.7),
+    }
     image = Image.new("RGB", (side, side), backgrounds[domain])
     canvas = ImageDraw.Draw(image)
     turn = random.uniform(-0.2, 0.2)

@@ -25,7 +25,9 @@ def read_table(table: Path, *, one_site: bool = False) -> Listing:
         if empty := next((column for column, cell in cells.items() if not cell), None):
             raise FedDGError(f"line {line} of {table} has no {empty}")
         path = cells["path"].replace("\\", "/")
-        spellings = [table.parent / spelling for spelling in (path, clean_name(path), unicodedata.normalize("NFD", path))]
+        spellings = [
+            table.parent / spelling for spelling in (path, clean_name(path), unicodedata.normalize("NFD", path))
+        ]
         if (file := next((file for file in spellings if file.is_file()), None)) is None:
             raise FedDGError(f"line {line} of {table} names {path}, and there is no file {spellings[0]}")
         found = Found(file, *map(clean_name, (Path(path).as_posix(), cells.get("domain", table.stem), cells["label"])))
@@ -54,7 +56,9 @@ def _rows(table: Path, text: str, one_site: bool) -> Iterator[tuple[int, dict[st
     raise FedDGError(f"{table} has no header row with the columns path, domain and label")
 
 
-def _by_column(table: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> Iterator[tuple[int, dict[str, str]]]:
+def _by_column(
+    table: Path, header: list[str], rows: list[tuple[int, list[str]]]
+) -> Iterator[tuple[int, dict[str, str]]]:
     if twice := next((column for column in _COLUMNS if header.count(column) > 1), None):
         raise FedDGError(f"{table} has two columns named {twice}")
     for line, cells in rows:

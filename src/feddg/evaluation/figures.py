@@ -1,6 +1,7 @@
 """Draws Grad-CAM and islands of agreement for a few images."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from feddg.data.examples import Batch
 from feddg.evaluation.gradcam import grad_cam
 from feddg.evaluation.islands import island_colours, mask_regions
 from feddg.models.base import Backbone
-from feddg.models.part_whole import PartWhole
 from feddg.models.inference import evaluating
 from feddg.parts.masks import Masks
 
@@ -25,7 +25,7 @@ def draw_figures(model: Backbone, batch: Batch, masks: Sequence[Masks], level_or
     if batch.images.numel() == 0:
         return {}
     images = [_tile((255 * image).round().byte().permute(1, 2, 0).cpu().numpy(), smooth=True) for image in batch.images]
-    if isinstance(model, PartWhole):
+    if hasattr(model, "states"):
         return {"islands": _islands(model, batch, images, masks, level_order)}
     heat = [Image.fromarray(cam).resize((_TILE, _TILE)) for cam in grad_cam(model, batch).float().cpu().numpy()]
     coloured = [_tile(colormaps["turbo"](np.asarray(cam).clip(0, 1), bytes=True)[..., :3]) for cam in heat]
@@ -34,14 +34,16 @@ def draw_figures(model: Backbone, batch: Batch, masks: Sequence[Masks], level_or
 
 
 def _islands(
-    model: PartWhole, batch: Batch, images: list[Image.Image], masks: Sequence[Masks], level_order: str
+    model: Any, batch: Batch, images: list[Image.Image], masks: Sequence[Masks], level_order: str
 ) -> Image.Image:
     with torch.no_grad(), evaluating(model):
         before, after = model.states(batch)
     rows = []
     for index, image in enumerate(images):
-        regions = mask_regions(masks[index], level_order) if masks else []
-        coloured = [colormaps["tab20"]((region - 1) % 20, bytes=True)[..., :3] * (region > 0)[..., None] for region in regions]
+        regions = list(mask_regions(masks[index], level_order)) if masks else []
+        coloured = [
+            colormaps["tab20"]((region - 1) % 20, bytes=True)[..., :3] * (region > 0)[..., None] for region in regions
+        ]
         islands = [island_colours(level) for state in (before, after) for level in state[index]]
         rows.append([image, *map(_tile, [*coloured, *islands])])
     groups = ["masks", "before", "after"] if masks else ["before", "after"]
@@ -49,7 +51,9 @@ def _islands(
 
 
 def _tile(pixels: np.ndarray, *, smooth: bool = False) -> Image.Image:
-    return Image.fromarray(pixels).resize((_TILE, _TILE), Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST)
+    return Image.fromarray(pixels).resize(
+        (_TILE, _TILE), Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST
+    )
 
 
 def _sheet(rows: list[list[Image.Image]], captions: Sequence[str] = ()) -> Image.Image:

@@ -12,6 +12,8 @@ def score(labels: Sequence[int], predictions: Sequence[int], classes: int) -> di
     np.add.at(confusion, (list(labels), list(predictions)), 1)
     return {
         "accuracy": 100 * int(confusion.trace()) / len(labels),
-        "per_class": [100 * int(row[true]) / int(row.sum()) if row.any() else None for true, row in enumerate(confusion)],
+        "per_class": [
+            100 * int(row[true]) / int(row.sum()) if row.any() else None for true, row in enumerate(confusion)
+        ],
         "confusion": confusion.tolist(),
     }

@@ -18,7 +18,7 @@ class Checkpoint:
     def __init__(self, folder: Path, device: str = "cpu") -> None:
         self.folder = folder
         self.device = device
-        index = (
+        index: dict[str, Any] = (
             read_json(folder / _INDEX) if (folder / _INDEX).exists() else {"commits": 0, "files": {}, "progress": {}}
         )
         self._commits: int = index["commits"]

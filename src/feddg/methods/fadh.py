@@ -56,7 +56,9 @@ class FADH(Method):
     def transform(self, client: Client, batch: Batch) -> Batch:
         with evaluating(client.model), client.device.autocast():
             drawn = batch.with_images(self.generator(batch.images))
-            loss = hallucination_loss(client.model(drawn), self.shared(drawn), batch.labels, self.options.entropy_weight)
+            loss = hallucination_loss(
+                client.model(drawn), self.shared(drawn), batch.labels, self.options.entropy_weight
+            )
         self.optimizer.zero_grad()
         loss.backward(inputs=list(self.generator.parameters()))
         self.optimizer.step()

@@ -49,13 +49,17 @@ class Scaffold(FedAvg):
             server.state.meta["variate shares"] = everyone = earlier | self.shares
             before, now, total = (sum(shares.values()) for shares in (earlier, self.shares, everyone))
             old, changes = server.state.get("variate"), self.change.take()
-            server.state.put("variate", {name: (before * old.get(name, 0) + now * changes[name]) / total for name in changes})
+            server.state.put(
+                "variate", {name: (before * old.get(name, 0) + now * changes[name]) / total for name in changes}
+            )
             self.shares = {}
 
     def begin(self, client: Client) -> None:
         shared, own = client.message.get("variate"), client.state.get("variate")
         self.gradient_sums = {name: torch.zeros_like(value) for name, value in client.model.named_parameters()}
-        self.corrections = {name: zero + shared.get(name, 0) - own.get(name, 0) for name, zero in self.gradient_sums.items()}
+        self.corrections = {
+            name: zero + shared.get(name, 0) - own.get(name, 0) for name, zero in self.gradient_sums.items()
+        }
 
     def gradients(self, client: Client) -> None:
         for name, parameter in client.model.named_parameters():

@@ -34,7 +34,7 @@ def method_version(settings: Settings) -> str:
 def _plugin_files(settings: Settings) -> list[tuple[Path, Path]]:
     """Each plugin's file, and the folder that its package is imported from."""
     found = []
-    for name, kind in {settings.backbone: settings.backbone_type, **settings.method_types}.items():
+    for name, kind in settings.plugin_types.items():
         for module in {kind.__module__, name.partition(":")[0] if ":" in name else kind.__module__}:
             file = Path(inspect.getfile(sys.modules[module]))
             found.append((file, file.parents[module.count(".") + (file.name == "__init__.py")]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from feddg.evaluation.records import record_name
 from feddg.files import csv_text
+from feddg.progress import aligned
 from feddg.reporting.grid import Cell, Grid, Table
 from feddg.reporting.series import Series, image_size, main_rounds
 
@@ -41,6 +42,15 @@ def markdown(tables: Sequence[Table]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def plain_text(table: Table) -> str:
+    """For a terminal."""
+    lines = [table.title, ""]
+    for grid in table.grids:
+        rows = [grid.headings, *([cell.text for cell in row] for row in grid.rows)]
+        lines += [*aligned(rows), "", *(f"{number}. {note}" for number, note in enumerate(grid.footnotes, start=1))]
+    return "\n".join([*lines, table.note])
+
+
 def latex(table: Table) -> str:
     """It needs the packages booktabs and adjustbox."""
     lines = []
@@ -71,7 +81,9 @@ def tables_csv(tables: Sequence[Table]) -> str:
                     text = cell.text
                     if cell is cells[-1] and text[0].isdigit():
                         text = "; ".join(grid.footnotes[int(number) - 1] for number in text.split(", "))
-                    rows += [(table.name, grid.dataset, label.text, group.lower() or "measured", heading, text)] * bool(text)
+                    rows += [(table.name, grid.dataset, label.text, group.lower() or "measured", heading, text)] * bool(
+                        text
+                    )
     return csv_text(rows)
 
 
@@ -93,7 +105,9 @@ def results_csv(series: Sequence[Series]) -> str:
 
 def _tabular(grid: Grid) -> list[str]:
     def line(cells: Sequence[Cell]) -> str:
-        return " & ".join(rf"\textbf{{{_latex_text(c.text)}}}" if c.bold else _latex_text(c.text) for c in cells) + r" \\"
+        return (
+            " & ".join(rf"\textbf{{{_latex_text(c.text)}}}" if c.bold else _latex_text(c.text) for c in cells) + r" \\"
+        )
 
     groups = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{group}}}" for group, count in grid.spans) + r" \\"
     return [

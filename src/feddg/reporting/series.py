@@ -82,7 +82,9 @@ def group_records(records: Iterable[Record], current: Current) -> list[Series]:
         groups[record["experiment"], record["dataset"]][variant(record)][record["held_out"], record["seed"]] = record
     order = {experiment: place for place, experiment in enumerate(current)}
     series = []
-    for (experiment, dataset), found in sorted(groups.items(), key=lambda item: (order.get(item[0][0], len(order)), item[0])):
+    for (experiment, dataset), found in sorted(
+        groups.items(), key=lambda item: (order.get(item[0][0], len(order)), item[0])
+    ):
         variants = {key: [runs[run] for run in sorted(runs)] for key, runs in found.items()}
         main = _main_variant(variants, current.get(experiment, {}).get(dataset, {}))
         for key in sorted(variants, key=lambda key: (key != main, key)):
@@ -97,7 +99,11 @@ def _main_variant(variants: dict[str, list[Record]], wanted: Mapping[str, str]) 
         records = variants[key]
         return all(records[0][field] == value for field, value in wanted.items()), max(r["finished"] for r in records)
 
-    fitting = [key for key, records in variants.items() if records[0]["setting"] == wanted.get("setting", records[0]["setting"])]
+    fitting = [
+        key
+        for key, records in variants.items()
+        if records[0]["setting"] == wanted.get("setting", records[0]["setting"])
+    ]
     return max(fitting, key=rank, default=None)
 
 
@@ -115,7 +121,11 @@ def describe_setting(record: Record) -> str:
     split, clients, optimizer = settings["split"], settings["clients"], settings["optimizer"]
     words = [settings["backbone"], f"{image_size(record)} px"]
     if any("steps" in point for point in record["curve"]):
-        local = _counted(settings["local_steps"], "step") if settings["local_steps"] else _counted(settings["local_epochs"], "epoch")
+        local = (
+            _counted(settings["local_steps"], "step")
+            if settings["local_steps"]
+            else _counted(settings["local_epochs"], "epoch")
+        )
         words += [f"{_counted(main_rounds(record), 'round')} of {local}", f"batch {settings['batch_size']}"]
         words += [f"{optimizer['name']} at {optimizer['lr']:g}"] + ["frozen BatchNorm"] * settings["freeze_batch_norm"]
     else:

@@ -70,7 +70,9 @@ def _paper_table(table: PublishedTable, series: Sequence[Series]) -> Table:
 
 
 def _own_columns(series: Sequence[Series], dataset: str) -> dict[str, str]:
-    return {domain: domain for domain in sorted({d for each in series if each.dataset == dataset for d in each.domains})}
+    return {
+        domain: domain for domain in sorted({d for each in series if each.dataset == dataset for d in each.domains})
+    }
 
 
 def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequence[Series], extras: Extras) -> Grid:
@@ -101,7 +103,11 @@ def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequen
 
 def _measured(series: Series, domains: list[str | None], measure: Measure, *, bold: bool = False) -> list[Cell]:
     return [
-        Cell(mean_text(values := series.by_seed(domain, measure).values()), bold and not domain, series.anchor if values else "")
+        Cell(
+            mean_text(values := series.by_seed(domain, measure).values()),
+            bold and not domain,
+            series.anchor if values else "",
+        )
         for domain in domains
     ]
 
@@ -113,7 +119,9 @@ def _further_lines(series: Series, row: Row, domains: list[str | None], extras: 
     if row.published and at_paper_setting(series):
         means = [series.by_seed(domain).values() for domain in domains]
         pairs = zip(means, row.published, strict=True)
-        lines["difference from published"] = [Cell(signed(fmean(ours) - float(theirs)) if ours else MISSING) for ours, theirs in pairs]
+        lines["difference from published"] = [
+            Cell(signed(fmean(ours) - float(theirs)) if ours else MISSING) for ours, theirs in pairs
+        ]
     return lines
 
 

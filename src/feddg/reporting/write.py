@@ -31,7 +31,9 @@ def write_metrics(folder: Path, series: Sequence[Series]) -> None:
     write_json(folder / "metrics.json", metrics)
 
 
-def write_report(folder: Path, title: str, tables: Sequence[Table], series: Sequence[Series], figures: FindFigure) -> None:
+def write_report(
+    folder: Path, title: str, tables: Sequence[Table], series: Sequence[Series], figures: FindFigure
+) -> None:
     page = render_page(title, tables, series, figures)
     with building(folder / "tex") as each:
         for table in tables:

@@ -1,0 +1,1 @@
+"""What CI checks besides the tests. Run one as `python -m checks.<name>`."""

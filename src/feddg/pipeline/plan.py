@@ -1,0 +1,123 @@
+"""Turns `params.yaml` into what each stage must do, so that a stage reruns only when its own part changes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from feddg.config import Settings, resolve
+from feddg.data.benchmarks import BENCHMARKS
+from feddg.data.sources import BUILT_IN
+from feddg.errors import FedDGError, suggestion
+from feddg.params import Params, lookup
+from feddg.pipeline.code import code_hash, method_version
+from feddg.pipeline.inputs import image_sizes
+
+
+@dataclass(frozen=True)
+class Task:
+    """One experiment on one data set."""
+
+    experiment: str
+    dataset: str
+    settings: Settings
+    # Empty for every domain in turn.
+    held_out: tuple[str, ...]
+    seeds: tuple[int, ...]
+    caveat: str
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "settings": self.settings.model_dump(mode="json"),
+            "code": code_hash(self.settings),
+            "held_out": self.held_out,
+            "seeds": self.seeds,
+            "caveat": self.caveat,
+        }
+
+
+def plan_tasks(params: Params) -> list[Task]:
+    """All that the profile and the filters ask for."""
+    _check_names(params)
+    profile, only = params.profiles[params.profile], params.only
+    left_out = [] if only.experiments else _matching(params, profile.leave_out)
+    experiments = [name for name in _matching(params, only.experiments or profile.experiments) if name not in left_out]
+    tasks = []
+    for experiment in experiments:
+        for dataset in _datasets(params):
+            asked_for = experiment in only.experiments and dataset in only.datasets
+            if dataset in BENCHMARKS and dataset not in (params.benchmarks(experiment) or BENCHMARKS) and not asked_for:
+                continue
+            usual = () if experiment in profile.every_domain else profile.held_out.get(dataset, ())
+            held_out = only.held_out or usual
+            if held_out and dataset in BUILT_IN and not set(held_out) & set(BUILT_IN[dataset]):
+                continue
+            settings = settings_of(params, experiment, dataset)
+            tasks.append(Task(experiment, dataset, settings, held_out, only.seeds or profile.seeds, profile.note))
+    if not tasks:
+        raise FedDGError(f"the profile {params.profile} and the lists under `only` leave nothing to run")
+    return tasks
+
+
+def settings_of(params: Params, experiment: str, dataset: str) -> Settings:
+    try:
+        return resolve(params.layers(experiment, dataset, params.profile))
+    except FedDGError as error:
+        raise FedDGError(f"experiment {experiment}: {error}") from error
+
+
+def data_needs(tasks: Iterable[Task]) -> dict[str, Any]:
+    """What the tasks on one data set need of it. Empty without a task."""
+    settings = [task.settings for task in tasks]
+    sizes = sorted({size for each in settings for size in image_sizes(each)})
+    published = any(each.split.kind == "published" for each in settings)
+    return {"sizes": sizes, "published_split": published} if settings else {}
+
+
+def report_plan(params: Params) -> dict[str, Any]:
+    """What the tables need to know, without torch. It covers experiments that earlier runs may have left records of."""
+    datasets = list(dict.fromkeys([*params.profiles[params.profile].datasets, *_datasets(params)]))
+    return {
+        "profile": params.profile,
+        "current": {
+            experiment: {dataset: identity(settings_of(params, experiment, dataset)) for dataset in datasets}
+            for experiment in params.experiments
+        },
+        "tables": {name: table.model_dump(mode="json") for name, table in params.tables.items()},
+    }
+
+
+def identity(settings: Settings) -> dict[str, str]:
+    """What the records of a run with these settings, under today's code, would say."""
+    return {"setting": settings.hash(), "method_version": method_version(settings)}
+
+
+def _datasets(params: Params) -> tuple[str, ...]:
+    return params.only.datasets or params.profiles[params.profile].datasets
+
+
+def _matching(params: Params, patterns: Sequence[str]) -> list[str]:
+    return [name for name in params.experiments if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _check_names(params: Params) -> None:
+    profile = lookup(params.profiles, params.profile, "profile")
+    # DVC puts these names into commands and paths.
+    for name in (*params.profiles, *params.datasets, *params.recipes, *params.experiments):
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise FedDGError(f"the name {name!r} in params.yaml may hold only letters, digits, '_', '-' and '.'")
+    for name in profile.recipes:
+        lookup(params.recipes, name, "recipe")
+    for name in _datasets(params):
+        lookup(BUILT_IN | params.datasets, name, "data set")
+    for pattern in (*params.only.experiments, *profile.experiments):
+        if not _matching(params, [pattern]):
+            raise FedDGError(f"unknown experiment {pattern!r}{suggestion(pattern, params.experiments)}")
+    if set(_datasets(params)) <= set(BUILT_IN):
+        domains = dict.fromkeys(domain for name in _datasets(params) for domain in BUILT_IN[name])
+        for domain in params.only.held_out:
+            lookup(domains, domain, "domain")
+    for name, table in params.tables.items():
+        for row in table.rows.values() if isinstance(table.rows, dict) else table.rows:
+            lookup(params.experiments, row.partition("@")[0], f"experiment in the table {name},")

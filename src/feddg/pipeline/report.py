@@ -1,0 +1,58 @@
+"""From finished runs to records, and from records to a report. It imports no torch."""
+
+import copy
+import shutil
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feddg.evaluation.records import Record, make_record, read_records, record_name, write_record
+from feddg.params import Table
+from feddg.reporting.series import Current, Series, group_records
+from feddg.reporting.tables import own_tables, paper_tables, summary_tables
+from feddg.reporting.write import write_metrics, write_report
+
+
+def keep_run(folder: Path, result: dict[str, Any], figures: Iterable[Path]) -> Record:
+    """Add the run to `folder`'s records and figures."""
+    record = make_record(result)
+    write_record(folder / "records", record)
+    for figure in figures:
+        (folder / "figures").mkdir(exist_ok=True)
+        shutil.copyfile(figure, _figure_path(folder, record, figure.stem))
+    return record
+
+
+def find_figure(folder: Path, record: Record, kind: str) -> Path | None:
+    return path if (path := _figure_path(folder, record, kind)).is_file() else None
+
+
+def profile_series(folder: Path, plan: dict[str, Any], kept: Path) -> list[Series]:
+    """All the records of a profile. Those in `kept` are the latest, so they say which data is current."""
+    latest = read_records(kept / "records")
+    current = copy.deepcopy(plan["current"])
+    for record in latest:
+        current[record["experiment"]][record["dataset"]]["data"] = record["data"]
+    return group_records([*read_records(folder / "records"), *latest], current)
+
+
+def write_profile_report(folder: Path, plan: dict[str, Any], series: Sequence[Series], kept: Path) -> None:
+    """`plan` comes from `report_plan`, and `kept` is a folder that `keep_run` added to."""
+    specifications = {name: Table(**table) for name, table in plan["tables"].items()}
+    tables = [*summary_tables(series), *paper_tables(series), *own_tables(series, specifications)]
+    write_report(folder, f"feddg: the {plan['profile']} profile", tables, series, partial(find_figure, kept))
+
+
+def write_run_report(folder: Path, dataset: str, current: Current, *, published: bool) -> None:
+    """Of all the records in `folder`. With `published`, the papers' tables that they have a row in are added."""
+    series = group_records(read_records(folder / "records"), current)
+    papers = [table for table in paper_tables(series) if published and any(grid.measured for grid in table.grids)]
+    write_metrics(folder, series)
+    write_report(
+        folder, f"feddg on {dataset}", [*summary_tables(series), *papers], series, partial(find_figure, folder)
+    )
+
+
+def _figure_path(folder: Path, record: Record, kind: str) -> Path:
+    return folder / "figures" / f"{record_name(record)}-{kind}.webp"

@@ -1,0 +1,24 @@
+from feddg.files import building, read_json
+from stages.common import EVALUATED, PLAN, REPORTS, RUNS, start
+
+
+def evaluate(profile: str) -> None:
+    """Score each run's predictions, add its record to the reports, and write DVC's metrics and curves."""
+    from feddg.data.benchmarks import BENCHMARKS
+    from feddg.evaluation.records import write_record
+    from feddg.pipeline.report import keep_run, profile_series
+    from feddg.reporting.write import write_metrics
+
+    plan = read_json(PLAN / "report.json")
+    with building(EVALUATED / profile) as fresh:
+        for experiment in plan["current"]:
+            for file in sorted((RUNS / profile / experiment).glob("*/result.json")):
+                result = read_json(file)
+                # Reports are committed, and a benchmark's images are not ours to publish.
+                figures = [] if result["dataset"] in BENCHMARKS else file.parent.glob("*.webp")
+                write_record(REPORTS / profile / "records", keep_run(fresh, result, figures))
+        write_metrics(REPORTS / profile, profile_series(REPORTS / profile, plan, fresh))
+
+
+if __name__ == "__main__":
+    start(evaluate)
