@@ -21,7 +21,7 @@ profiles:
         precision: fp32
         image_size: 64
         rounds: 2
-        local_steps: 6
+        local_steps: 4
         batch_size: 8
         freeze_batch_norm: true
         optimizer: {lr: 0.001, schedule: constant}
