@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torchvision.transforms.v2.functional import normalize
 
 from feddg.data.examples import Batch
 from feddg.device import full_precision
@@ -99,7 +98,9 @@ class BlockBackbone(Backbone):
 
 
 def imagenet_normalised(images: Tensor) -> Tensor:
-    return normalize(images, IMAGENET_MEAN, IMAGENET_STD)
+    # Not by torchvision, whose import would double the start of every process that needs it for nothing else.
+    mean, deviation = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+    return (images - mean) / deviation
 
 
 def backbone_type(name: str) -> type[Backbone]:

@@ -16,7 +16,7 @@ from feddg.parts.masks import Masks, hierarchy
 from feddg.parts.options import LEVELS, PartsOptions
 from feddg.parts.shards import Entry, Shards
 from feddg.progress import progress, say
-from feddg.weights.hub import weights_digest
+from feddg.weights.hub import SAM_WEIGHTS, weights_digest
 
 # No source code enters a key. Raise this with any change to what is computed or stored.
 FORMAT = 1
@@ -30,8 +30,6 @@ def image_key(pixels: np.ndarray) -> str:
 
 def frozen_weights(options: PartsOptions) -> list[str]:
     """The names of the models that these parts need."""
-    from feddg.weights.sam import SAM_WEIGHTS
-
     return [options.encoder, SAM_WEIGHTS[options.sam]] if options.regions == "sam" else [options.encoder]
 
 

@@ -11,7 +11,6 @@ from feddg.config import Settings
 from feddg.data.dataset import Dataset
 from feddg.data.examples import Examples
 from feddg.device import Device
-from feddg.evaluation.figures import draw_figures
 from feddg.models.base import Backbone
 from feddg.parts.cache import PartsCache
 from feddg.parts.options import IMAGE_SIZE
@@ -44,6 +43,8 @@ class Inputs:
 
     def figures(self, model: Backbone, rows: list[int]) -> dict[str, Image.Image]:
         """Of these rows' images, with the model as it is."""
+        from feddg.evaluation.figures import draw_figures
+
         cache = self.cache if model.regions else None
         batch = self.examples(rows, parts=cache is not None).load(np.arange(len(rows)), self.device.where)
         masks = [found for row in rows if cache and (found := cache.masks(self.keys[row]))]

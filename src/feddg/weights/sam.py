@@ -7,9 +7,7 @@ from segment_anything import sam_model_registry
 from torch import nn
 from torch.nn import functional
 
-from feddg.weights.hub import load_strictly, read_weights
-
-SAM_WEIGHTS = {"vit_b": "facebook/sam-vit-base", "vit_l": "facebook/sam-vit-large", "vit_h": "facebook/sam-vit-huge"}
+from feddg.weights.hub import SAM_WEIGHTS, load_strictly, read_weights
 
 _RENAMES = [
     (r"^vision_encoder\.layers", "image_encoder.blocks"),

@@ -1,0 +1,60 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from feddg.data.demo import draw_demo
+from feddg.data.ingest import ingest
+from feddg.data.scan import scan_folder
+from tests.support import ENCODER
+
+os.environ |= {"DVC_NO_ANALYTICS": "1", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+# Tiny models gain nothing from threads, and the processes that tests start must give this one's bits.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+for name in ("FEDDG_WORK", "FEDDG_WORKERS", "FEDDG_SCHEDULER"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def untrained(tmp_path_factory):
+    """Writes a timm architecture's random weights where FEDDG_WEIGHTS finds them."""
+    import timm
+
+    folder = tmp_path_factory.mktemp("weights")
+    os.environ["FEDDG_WEIGHTS"] = str(folder)
+
+    def write(name):
+        torch.manual_seed(0)
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        save_file(timm.create_model(name.removeprefix("timm/")).state_dict(), folder / name / "model.safetensors")
+        return name
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def encoder(untrained):
+    return untrained(ENCODER)
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    """Four domains of five classes of three images."""
+    return draw_demo(tmp_path_factory.mktemp("drawn") / "sites", per_class=3)
+
+
+@pytest.fixture(scope="session")
+def dataset(drawn, tmp_path_factory):
+    return ingest("sites", scan_folder(drawn), [32, 224], tmp_path_factory.mktemp("dataset") / "sites")
+
+
+@pytest.fixture(scope="session")
+def pacs():
+    folder = Path(os.environ.get("FEDDG_DATA", "nowhere"), "PACS")
+    if not folder.is_dir():
+        pytest.skip("FEDDG_DATA holds no PACS folder")
+    return folder

@@ -1,0 +1,134 @@
+"""What several test files share."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from feddg import cli
+from feddg.config import resolve
+from feddg.data.examples import Batch
+from feddg.data.split import make_split
+from feddg.device import select_device
+from feddg.message import Message
+from feddg.models.tiny_cnn import TinyCNN
+from feddg.params import nested, read_params
+from feddg.pipeline.job import WEIGHTS, Job, run_job
+
+ROOT = Path(__file__).parents[1]
+# An untrained encoder that conftest.py writes.
+ENCODER = "timm/test_vit.r160_in1k"
+TINY = {
+    "backbone": "tiny_cnn",
+    "image_size": 32,
+    "rounds": 2,
+    "local_steps": 2,
+    "batch_size": 6,
+    "precision": "fp32",
+    "optimizer.lr": 0.02,
+    "options.csac.private_effort": 1,
+}
+TINY_PARTS = {
+    "parts.variant": "fast",
+    "parts.encoder": ENCODER,
+    "rounds": 2,
+    "local_steps": 1,
+    "batch_size": 2,
+    "precision": "fp32",
+    "oracle": False,
+}
+PRESETS = read_params()
+
+
+def settings_for(experiment, base=TINY, changes=None):
+    return resolve([*PRESETS.layers(experiment, "", None), nested(base | (changes or {}))])
+
+
+def job_for(dataset, experiment="fedavg", changes=None, *, base=TINY, held_out="painted", seed=0):
+    settings = settings_for(experiment, base, changes)
+    return Job(experiment, settings, dataset, make_split(dataset, settings.split), held_out, seed, keep_weights=True)
+
+
+def train(dataset, work, *arguments, **keywords):
+    """The result and the selected weights."""
+    done = run_job(job_for(dataset, *arguments, **keywords), work)
+    return done.result, load_file(done.folder / WEIGHTS)
+
+
+def same_bits(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def timeless(curve):
+    return [{key: value for key, value in point.items() if key != "seconds"} for point in curve]
+
+
+def fake_client(model=None, *, heads=3, classes=4, seed=0):
+    """As much of a client as a method's hooks use."""
+    torch.manual_seed(seed)
+    model = model or TinyCNN(None, classes)
+    message = Message(meta={"heads": [f"site {number}" for number in range(heads)]})
+    message.put("heads", {"weight": torch.randn(heads, classes, 32), "bias": torch.randn(heads, classes)})
+    random = np.random.default_rng(seed)
+    return SimpleNamespace(
+        name="site 0",
+        model=model,
+        message=message,
+        reply=Message(),
+        state=Message(),
+        phase="main",
+        device=SimpleNamespace(autocast=select_device("fp32").autocast, where=torch.device("cpu")),
+        random=lambda purpose: random,
+    )
+
+
+def random_batch(labels=(0, 1, 1, 2, 0, 2), size=32):
+    return Batch(torch.rand(len(labels), 3, size, size), torch.tensor(labels))
+
+
+def write_images(root, names, size=12):
+    """A different picture under each name."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        random = np.random.default_rng(list(name.encode()))
+        Image.fromarray(random.integers(0, 256, (size, size, 3), np.uint8)).save(root / name)
+    return root
+
+
+def site_names(domains=("north", "south"), classes=("cat", "dog"), count=3):
+    return [f"{domain}/{label}/{number}.png" for domain in domains for label in classes for number in range(count)]
+
+
+def flags(settings):
+    return [part for key, value in settings.items() for part in ("-S", f"{key}={json.dumps(value)}")]
+
+
+def command(capsys, *arguments):
+    """Run `feddg` in this process. Its status, or its one message, and its standard output."""
+    capsys.readouterr()
+    before, sys.argv = sys.argv, ["feddg", *map(str, arguments)]
+    try:
+        cli.main()
+    except SystemExit as ended:
+        return ended.code, capsys.readouterr().out
+    finally:
+        sys.argv = before
+
+
+def shell(*arguments, cwd=None, env=None):
+    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def copy_source(folder, *more):
+    for name in ("src", *more):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "cache", "tmp"))
+    return folder

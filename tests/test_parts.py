@@ -1,0 +1,131 @@
+"""The parts cache, with a cheap stand-in for SAM. test_real_weights.py runs the real one."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from feddg.device import select_device
+from feddg.errors import FedDGError
+from feddg.parts import cache, embed, segment
+from feddg.parts.masks import Masks, hierarchy, prompt_points
+from feddg.parts.options import PartsOptions
+from feddg.weights import hub
+
+DEVICE = select_device("fp32")
+PIXELS = np.random.default_rng(0).integers(0, 256, (14, 224, 224, 3), np.uint8)
+
+
+def three_masks():
+    """Full, empty and the top half, for one prompt."""
+    masks = np.zeros((1, 3, 224, 224), bool)
+    masks[0, 0], masks[0, 2, :112] = True, True
+    return masks
+
+
+@pytest.fixture
+def segmented(monkeypatch, encoder):
+    """The images that went to SAM."""
+    seen = []
+
+    def segmenter(pixels):
+        seen.append(pixels)
+        return Masks.from_prompts(three_masks())
+
+    monkeypatch.setattr(segment, "Segmenter", lambda *_: segmenter)
+    monkeypatch.setattr(cache, "weights_digest", lambda name: name)
+    return seen
+
+
+def open_cache(work, **options):
+    return cache.PartsCache(
+        PartsOptions(**{"variant": "fast", "encoder": "timm/test_vit.r160_in1k"} | options), DEVICE, work
+    )
+
+
+def test_ten_more_images_compute_ten(segmented, tmp_path):
+    open_cache(tmp_path).fill(PIXELS[10:])
+    store = open_cache(tmp_path)
+    keys = store.fill(PIXELS)
+    assert len(segmented) == 14
+    state = store.read(keys)
+    assert (state.shape, state.dtype) == ((14, 3, 196, 256), torch.float16)
+    assert state.isfinite().all()
+
+
+def test_a_new_encoder_reuses_the_masks_and_new_prompts_do_not(segmented, untrained, tmp_path):
+    first, second = open_cache(tmp_path), None
+    keys = first.fill(PIXELS[:2])
+    second = open_cache(tmp_path, encoder=untrained("timm/test_resnet.r160_in1k"))
+    assert not torch.equal(first.read(keys), second.read(second.fill(PIXELS[:2])))
+    assert len(segmented) == 2
+    open_cache(tmp_path, prompts=3).fill(PIXELS[:2])
+    assert len(segmented) == 4
+
+
+def test_an_interrupted_fill_keeps_its_finished_shards(segmented, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SHARD_IMAGES", 2)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(embed, "project", lambda vectors: vectors * (1 / (5 - len(segmented))))
+        open_cache(tmp_path).fill(PIXELS[:6])
+    open_cache(tmp_path).fill(PIXELS[:6])
+    assert len(segmented) == 5 + 2
+
+
+@pytest.mark.parametrize("kind", ["masks", "embeddings"])
+def test_a_damaged_shard_is_named_and_rebuilt(segmented, tmp_path, capsys, kind):
+    store = open_cache(tmp_path)
+    before = store.read(store.fill(PIXELS[:2]))
+    (shard,) = tmp_path.glob(f"parts/*/{kind}-*/*")
+    shard.write_bytes(shard.read_bytes()[:-3] + b"bad")
+    store = open_cache(tmp_path)
+    assert torch.equal(store.read(store.fill(PIXELS[:2])), before)
+    assert f"{shard} is damaged" in capsys.readouterr().err
+
+
+def test_masks_are_kept_once_and_ordered_by_area():
+    masks = Masks.unpack(Masks.from_prompts(three_masks().repeat(4, axis=0)).pack())
+    assert masks.areas.tolist() == [224 * 224, 0, 112 * 224]
+    assert hierarchy(masks.index, masks.areas, "area")[:, 0].tolist() == [1, 2, 0]
+    assert hierarchy(masks.index, masks.areas, "sam")[:, 0].tolist() == [0, 1, 2]
+
+
+def test_the_prompt_grid_is_the_papers_and_a_cell_takes_its_nearest_prompt():
+    assert prompt_points(14, 224)[[0, 1, 14, 195]].tolist() == [[8, 8], [24, 8], [8, 24], [216, 216]]
+    cells = hierarchy(np.arange(12).reshape(4, 3), np.ones(12), "sam")[0].reshape(14, 14)
+    assert cells[[6, 6, 7, 7], [6, 7, 6, 7]].tolist() == [0, 3, 6, 9]
+
+
+def test_pooling_weighs_a_patch_by_its_share_in_the_mask():
+    masks = torch.zeros(2, 4, 4, dtype=torch.bool)
+    masks[0, :2, :3] = True
+    pooled = embed.pool_under_masks(torch.tensor([[[3.0, 9], [100, 100]]]), masks)
+    assert pooled.flatten().tolist() == pytest.approx([(3 + 0.5 * 9) / 1.5, 0])
+
+
+def test_the_projection_is_orthogonal():
+    matrix = embed.project(torch.eye(384))
+    assert_close(matrix.T @ matrix, torch.eye(256))
+
+
+def test_the_papers_encoder_on_masked_images_matches_timms_own_pipeline(untrained):
+    from PIL import Image
+    from timm.data import create_transform, resolve_data_config
+
+    encoder = embed.Encoder(untrained(PartsOptions().encoder), DEVICE)
+    pixels, masks = np.array(Image.fromarray(PIXELS[0, :8, :8]).resize((224, 224))), three_masks()[0]
+    transform = create_transform(**resolve_data_config(encoder.config))
+    images = torch.stack([transform(Image.fromarray(pixels * mask[..., None])) for mask in masks])
+    expected = encoder.network(images.to(DEVICE.where))
+    found = encoder.masked_images(pixels, torch.from_numpy(masks).to(DEVICE.where))
+    assert found.shape == (3, 256)
+    assert (found - expected).norm() < 0.02 * (expected - expected.mean(dim=0)).norm()
+
+
+def test_missing_weights_say_how_to_supply_them(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    with pytest.raises(FedDGError, match=r"facebook/sam-vit-huge/model\.safetensors and set FEDDG_WEIGHTS"):
+        hub.weights_file("facebook/sam-vit-huge")
