@@ -27,8 +27,8 @@ def test_eq_1_to_3_on_four_numbers():
 
 def plain_ascent(client, features, block, labels, eta, released):
     """Eq. 3 to 5 as printed, with a pass and a gradient for each head."""
-    mean = features.mean(dim=(2, 3), keepdim=True)
-    deviation = (features.var(dim=(2, 3), keepdim=True, correction=int(released)) + 1e-5).sqrt()
+    mean = features.detach().mean(dim=(2, 3), keepdim=True)
+    deviation = (features.detach().var(dim=(2, 3), keepdim=True, correction=int(released)) + 1e-5).sqrt()
     normalised = (features - mean) / deviation
     heads, steps = client.message.get("heads"), [0, 0]
     for weight, bias in zip(heads["weight"], heads["bias"], strict=True):
@@ -37,8 +37,7 @@ def plain_ascent(client, features, block, labels, eta, released):
         pooled = model.pool(model.run_blocks(new[1] * normalised.detach() + new[0], after=block))
         gradients = torch.autograd.grad(cross_entropy(linear(pooled, weight, bias), labels), new)
         steps = [step + eta * each / len(heads["bias"]) for step, each in zip(steps, gradients, strict=True)]
-    moved = (deviation.detach() + steps[1]) * normalised + mean.detach() + steps[0]
-    return moved.detach() if released else features + steps[1] * normalised + steps[0]
+    return (deviation + steps[1]) * (normalised.detach() if released else normalised) + mean + steps[0]
 
 
 def plain_loss(client, batch, blocks, eta, released):

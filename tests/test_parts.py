@@ -54,7 +54,7 @@ def test_ten_more_images_compute_ten(segmented, tmp_path):
 
 
 def test_a_new_encoder_reuses_the_masks_and_new_prompts_do_not(segmented, untrained, tmp_path):
-    first, second = open_cache(tmp_path), None
+    first = open_cache(tmp_path)
     keys = first.fill(PIXELS[:2])
     second = open_cache(tmp_path, encoder=untrained("timm/test_resnet.r160_in1k"))
     assert not torch.equal(first.read(keys), second.read(second.fill(PIXELS[:2])))
