@@ -23,10 +23,10 @@ def reports(update: Annotated[bool, typer.Option("--update", help="Rewrite them.
     """Fail if a report other than the demo's is not what its records give."""
     params = read_params(Path("params.yaml")).model_copy(update={"only": Filters()})
     if update:
-        tasks = plan_tasks(params.model_copy(update={"profile": "paper"}))
+        tasks = plan_tasks(params.sliced("paper"))
         write_json(PAPER_SETTINGS, merged([{task.experiment: {task.dataset: task.settings.hash()}} for task in tasks]))
     for folder in [records.parent for records in sorted(REPORTS.glob("*/records")) if records.parent.name != "demo"]:
-        plan = report_plan(params.model_copy(update={"profile": folder.name}))
+        plan = report_plan(params.sliced(folder.name))
         with TemporaryDirectory() as scratch:
             fresh = folder if update else Path(scratch)
             series = profile_series(folder, plan, Path(scratch))

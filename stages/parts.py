@@ -20,16 +20,13 @@ def parts(recipe: str) -> None:
 def _fill(dataset: str, precision: str, **options: object) -> dict[str, object]:
     from feddg.config import Settings
     from feddg.data.dataset import Dataset
-    from feddg.device import keep_freed_memory, select_device
     from feddg.options import validated
-    from feddg.parts.cache import FORMAT, PartsCache
-    from feddg.parts.options import IMAGE_SIZE
+    from feddg.pipeline.grid import fill_parts
+    from feddg.pipeline.workers import open_workers
 
-    keep_freed_memory()
     settings = validated(Settings, {"parts": options, "precision": precision})
-    assert settings.parts is not None
-    store = PartsCache(settings.parts, select_device(settings.precision), work_directory())
-    return {"format": FORMAT, "cache": store.key, "images": store.fill(Dataset(IMAGES / dataset).pixels(IMAGE_SIZE))}
+    with open_workers() as workers:
+        return fill_parts(Dataset(IMAGES.resolve() / dataset), settings, work_directory(), workers)
 
 
 if __name__ == "__main__":

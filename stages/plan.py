@@ -16,11 +16,8 @@ def plan() -> None:
     with building(PLAN) as fresh:
         write_json(fresh / "report.json", report_plan(params))
         for dataset in (*BUILT_IN, *params.datasets):
-            needs = data_needs(task for task in tasks if task.dataset == dataset)
-            if dataset in params.datasets:
-                needs = needs and needs | params.datasets[dataset].model_dump()
-                if not needs:
-                    say(f"The data set {dataset} is not used: name it in only.datasets or in the profile.")
+            if not (needs := data_needs(params, tasks, dataset)) and dataset in params.datasets:
+                say(f"The data set {dataset} is not used: name it in only.datasets or in the profile.")
             write_json(fresh / "data" / f"{dataset}.json", needs)
         splits: dict[str, dict[str, object]] = {name: {} for name in params.experiments}
         parts: dict[str, dict[str, dict[str, object]]] = {name: {} for name in params.recipes}

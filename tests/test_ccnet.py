@@ -81,7 +81,7 @@ def test_distillation_weighs_the_levels():
 def test_every_algorithm_changes_the_training_of_both_backbones(dataset, encoder, untrained, tmp_path):
     untrained(MOBILENET)
     few = {"rounds": 2, "local_steps": 2, "clients.share": 0.3, "options.am.probability": 1, "optimizer.name": "sgd"}
-    for backbone, changes in {"cnn": {"image_size": 64}, "ccnet": {"parts.regions": "cells"}}.items():
+    for backbone, changes in {"cnn": {"image_size": 32}, "ccnet": {"parts.regions": "cells"}}.items():
         runs = [
             train(dataset, tmp_path, f"{name}_{backbone}", few | changes, base=TINY_PARTS, held_out=None)
             for name in ("fedavg", "am", "fedprox", "rsc", "scaffold")

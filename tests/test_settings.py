@@ -5,14 +5,14 @@ import pytest
 
 from feddg.config import resolve
 from feddg.errors import FedDGError
-from feddg.params import Filters, merged, nested, parse_assignments
+from feddg.params import merged, nested, parse_assignments
 from feddg.pipeline.plan import plan_tasks
 from feddg.reporting.published import PAPER_SETTINGS, published_tables
 from tests.support import PRESETS, ROOT, settings_for, shell
 
 
 def planned(profile, **only):
-    return plan_tasks(PRESETS.model_copy(update={"profile": profile, "only": Filters(**only)}))
+    return plan_tasks(PRESETS.sliced(profile, **only))
 
 
 def test_every_paper_experiment_resolves_to_the_settings_that_tables_call_the_papers():

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from feddg.errors import FedDGError, exit_on_error
+from feddg.flower.commands import app as flower_app
 
 app = typer.Typer(
     help="Train one image classifier across several sites, and learn how it does at a site that it has never seen.",
@@ -17,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(flower_app, name="flower")
 
 Data = Annotated[
     Path, Argument(help="Folders of <domain>/<class>/<image>, an archive of them, or a CSV of path, domain and label.")
@@ -148,6 +150,38 @@ def explain(model: Model, images: Images, out: Annotated[Path, Option(help="The 
     content = io.BytesIO()
     load_bundle(model).explain(images).save(content, "png")
     write_file(out, content.getvalue())
+
+
+@app.command()
+def grid(
+    profile: Annotated[str | None, Option(help="In place of the one that params.yaml names.")] = None,
+    experiment: Annotated[list[str] | None, Option(help="Only this one, or this pattern. Repeatable.")] = None,
+    dataset: Annotated[list[str] | None, Option(help="Only this one. Repeatable.")] = None,
+    held_out: Annotated[list[str] | None, Option(help="Only this domain. Repeatable.")] = None,
+    seed: Annotated[list[int] | None, Option(help="Only this one. Repeatable.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="Local processes; FEDDG_WORKERS, or one per GPU.")] = None,
+    scheduler: Annotated[str | None, Option(help="A Dask scheduler's address; FEDDG_SCHEDULER.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what is done and left, and estimate the time.")] = False,
+) -> None:
+    """In a checkout, do a profile's runs on several workers. `dvc repro` then only collects them."""
+    import sys
+
+    from feddg.files import work_directory
+    from feddg.params import read_params
+    from feddg.pipeline.estimate import describe_progress
+    from feddg.pipeline.grid import fill_grid, grid_jobs
+    from feddg.pipeline.workers import open_workers
+
+    sys.path.append(str(Path("plugins").resolve()))
+    only = {"experiments": experiment, "datasets": dataset, "held_out": held_out, "seeds": seed}
+    params = read_params(Path("params.yaml")).sliced(profile, **only)
+    work = work_directory()
+    with open_workers(workers, scheduler) as pool, grid_jobs(params, work) as jobs:
+        if dry_run:
+            typer.echo("\n".join(describe_progress(jobs, work, pool)))
+        else:
+            fill_grid(jobs, work, pool)
+            typer.echo(f"{len(jobs)} runs are in {work}. `dvc repro` on the same profile collects them.")
 
 
 def _print_summary(records: list[dict[str, Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,11 @@ def exit_on_error() -> Iterator[None]:
     except OSError as error:
         cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror or str(error)
         sys.exit(f"error: {cause}" + (f": {error.filename}" if error.filename else ""))
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise FedDGError(f"this needs the package {module}: install feddg's extra with pip install 'feddg[{extra}]'")
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:

@@ -96,4 +96,4 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 
 def work_directory(default: Path = Path(".work")) -> Path:
     """Where downloads, checkpoints, finished runs and the parts cache are kept."""
-    return Path(os.environ.get("FEDDG_WORK") or default).expanduser()
+    return Path(os.environ.get("FEDDG_WORK") or default).expanduser().absolute()

@@ -65,6 +65,11 @@ class Params(Options):
     experiments: dict[str, Layer]
     tables: dict[str, Table] = {}
 
+    def sliced(self, profile: str | None = None, **only: Sequence[Any] | None) -> "Params":
+        """With another profile, and with the filters given in place of its own."""
+        filters = self.only.model_dump() | {key: values for key, values in only.items() if values}
+        return self.model_copy(update={"profile": profile or self.profile, "only": validated(Filters, filters)})
+
     def layers(self, experiment: str, dataset: str, profile: str | None) -> list[Layer]:
         """From weakest to strongest: recipes, each with its data set's entry; the profile; the experiment."""
         names = self.recipe_chain(experiment)
@@ -96,8 +101,12 @@ def read_params(path: Path | None = None) -> Params:
     if path is None:
         packaged = Path(__file__).with_name("params.yaml")
         path = packaged if packaged.exists() else Path(__file__).parents[2] / "params.yaml"
+    return validated(Params, read_yaml(path))
+
+
+def read_yaml(path: Path) -> Any:
     try:
-        return validated(Params, yaml.safe_load(path.read_bytes()))
+        return yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise FedDGError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 

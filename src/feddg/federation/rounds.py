@@ -106,21 +106,21 @@ class LoopServer:
         ]
         point: dict[str, Any] = {"round": self.round, "phase": self.phase, "down": Counter(), "up": Counter()}
         for exchange in current.exchanges:
-            self._exchange(exchange, current.effort, point)
+            self._exchange(exchange, current, point)
         if current.exchanges[-1] == VALIDATE:
             point.update(source_val=self.validation["accuracy"], source_loss=self.validation["loss"])
         if self.chosen:
             point["chosen"], self.chosen = self.chosen, {}
         return point | {"seconds": round(time.monotonic() - started, 2)}
 
-    def _exchange(self, exchange: str, effort: int, point: dict[str, Any]) -> None:
+    def _exchange(self, exchange: str, current: Round, point: dict[str, Any]) -> None:
         kind = exchange.partition(":")[0]
 
         def message_for(client: str) -> Message:
             where = {"round": self.round, "phase": self.phase, "phase_round": self.phase_round}
             message = Message(meta={"exchange": exchange, **where, "phase_rounds": self.phase_rounds})
-            if effort > 1:
-                message.meta["effort"] = effort
+            if current.effort > 1:
+                message.meta["effort"] = current.effort
             if kind in (TRAIN, VALIDATE):
                 message.put("weights", self.weights)
             for method in self._methods:
@@ -128,15 +128,18 @@ class LoopServer:
             point["down"][kind] += message.size()
             return message
 
-        answers = []
+        answered = {}
         # Every client validates, so that all rounds are scored on the same images.
-        for client, reply in self._runtime.exchange(
-            self.clients if kind == VALIDATE else self.participants, message_for
-        ):
+        asked = self.clients if kind == VALIDATE else self.participants
+        for client, reply in self._runtime.exchange(asked, message_for, everyone=current.everyone):
             point["up"][kind] += reply.size()
-            answers.append(reply.meta)
+            answered[client] = reply.meta
             for method in self._methods:
                 method.receive(self, exchange, client, reply)
+        if missing := [client for client in asked if client not in answered]:
+            point.setdefault("missing", {})[exchange] = missing
+            self.participants = [client for client in self.participants if client not in missing]
+        answers = list(answered.values())
         if kind == TRAIN:
             losses, steps = ([answer[key] for answer in answers] for key in ("loss", "steps"))
             point.update(loss=float(np.average(losses, weights=steps)), steps=sum(steps))

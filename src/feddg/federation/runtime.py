@@ -8,14 +8,21 @@ from feddg.federation.client import Site, respond
 from feddg.message import Message
 from feddg.methods.base import VALIDATE
 
+MessageFor = Callable[[str], Message]
+Replies = Iterator[tuple[str, Message]]
+
+
+def changes_state(message: Message) -> bool:
+    return message.meta["exchange"].partition(":")[0] != VALIDATE
+
 
 class Runtime(Protocol):
     """All that the round loop knows of its clients."""
 
     clients: list[str]
 
-    def exchange(self, clients: Sequence[str], message_for: Callable[[str], Message]) -> Iterator[tuple[str, Message]]:
-        """Each client's reply, in the order given."""
+    def exchange(self, clients: Sequence[str], message_for: MessageFor, *, everyone: bool) -> Replies:
+        """Each client's reply, in the order given. Unless it needs `everyone`, a runtime may leave some out."""
 
 
 class InProcess:
@@ -26,10 +33,10 @@ class InProcess:
         self._checkpoint = checkpoint
         self.clients = sorted(self._sites)
 
-    def exchange(self, clients: Sequence[str], message_for: Callable[[str], Message]) -> Iterator[tuple[str, Message]]:
+    def exchange(self, clients: Sequence[str], message_for: MessageFor, *, everyone: bool) -> Replies:
         for client in clients:
             message = message_for(client)
-            stateless = message.meta["exchange"].partition(":")[0] == VALIDATE
+            stateless = not changes_state(message)
             state = Message() if stateless else self._checkpoint.get(f"client {client}")
             state, reply = respond(self._sites[client], state, message)
             if not stateless:

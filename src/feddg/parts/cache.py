@@ -77,6 +77,9 @@ class PartsCache:
             self.__dict__.pop(model, None)
         return keys
 
+    def missing(self, pixels: np.ndarray) -> list[int]:
+        return [row for row in range(len(pixels)) if not self._has(image_key(pixels[row]))]
+
     def read(self, keys: Sequence[str]) -> Tensor:
         """float16 [B, 3, 196, 256], CCNet's initial state, or [B, D] for whole images."""
         return torch.from_numpy(np.stack([self._state(self._embeddings[key]) for key in keys]))

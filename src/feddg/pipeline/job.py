@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,18 @@ from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import Site
 from feddg.federation.partition import partition
-from feddg.federation.rounds import Trained, Weights, train_rounds
+from feddg.federation.rounds import Weights, train_rounds
 from feddg.federation.runtime import InProcess
 from feddg.files import building, digest, read_json, write_file, write_json
 from feddg.message import Message
 from feddg.models.base import Backbone
 from feddg.models.inference import predict_logits
 from feddg.parts.cache import frozen_weights
-from feddg.pipeline.code import code_hash, method_version
+from feddg.pipeline.code import code_hash
 from feddg.pipeline.inputs import Inputs
-from feddg.pipeline.provenance import commit, versions
+from feddg.pipeline.provenance import describe_run, versions
 from feddg.seeds import derive_seed
-from feddg.weights.hub import parameter_count, weights_digest
+from feddg.weights.hub import weights_digest
 
 RESULT = "result.json"
 WEIGHTS = "weights.safetensors"
@@ -56,14 +55,11 @@ class Job:
 
     def key(self, device: Device) -> str:
         """Of all that the result depends on. Experiments that differ only in name share their runs."""
-        settings = self.settings
-        weights = settings.backbone_type.weights(settings.backbone_options)
-        weights += frozen_weights(settings.parts) if settings.parts else []
-        return digest(
-            [settings.hash(), settings.oracle, self.held_out, self.seed, self.keep_weights],
-            [self.dataset.digest, self.split, [weights_digest(name) for name in weights]],
-            [code_hash(settings), versions(), device.precision],
-        )[:24]
+        own = [self.held_out, self.seed, self.keep_weights, self.dataset.digest, self.split]
+        return digest(own, settings_key(self.settings), device.precision)[:24]
+
+    def is_done(self, work: Path) -> bool:
+        return (work / "runs" / self.key(select_device(self.settings.precision))).exists()
 
 
 @dataclass(frozen=True)
@@ -97,13 +93,24 @@ def run_job(job: Job, work: Path) -> Finished:
     return Finished(named | read_json(folder / RESULT) | flawed, folder)
 
 
+def settings_key(settings: Settings) -> str:
+    """Of the settings, and of the pretrained weights, code and libraries that they bring in."""
+    weights = settings.backbone_type.weights(settings.backbone_options)
+    weights += frozen_weights(settings.parts) if settings.parts else []
+    return digest(settings.hash(), settings.oracle, list(map(weights_digest, weights)), code_hash(settings), versions())
+
+
+def initial_model(settings: Settings, classes: int, parts_width: int, seed: int) -> Backbone:
+    torch.manual_seed(derive_seed(seed, "initial weights"))
+    return settings.make_model(classes, parts_width)
+
+
 def _run(job: Job, device: Device, work: Path, unfinished: Path, folder: Path) -> None:
     keep_freed_memory()
     settings = job.settings
     inputs = Inputs(job.dataset, settings, device, work)
     parts_width = inputs.parts_width
-    torch.manual_seed(derive_seed(job.seed, "initial weights"))
-    model = settings.make_model(len(job.dataset.classes), parts_width).to(device.where)
+    model = initial_model(settings, len(job.dataset.classes), parts_width, job.seed).to(device.where)
     rows = [] if job.held_out is None else scored_rows(job.split, job.held_out, settings.split)
     target = inputs.examples(rows, parts=bool(model.regions))
     predict = partial(_predict, model, target, device)
@@ -126,7 +133,11 @@ def _run(job: Job, device: Device, work: Path, unfinished: Path, folder: Path) -
     )
     selected = predict(trained.selected)
     last = selected if trained.selected_round == len(trained.curve) else predict(trained.last)
-    result = _describe(job, trained, model, device) | {
+    result = describe_run(settings, trained, model, device) | {
+        "held_out": job.held_out,
+        "seed": job.seed,
+        "data": job.dataset.digest[:12],
+        "classes": job.dataset.classes,
         "sources": list(sources),
         "clients": len(sites),
         "parts_width": parts_width,
@@ -168,28 +179,3 @@ def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: De
 def _predict(model: Backbone, examples: Examples, device: Device, weights: Weights) -> list[int]:
     model.load_state_dict(weights)
     return predict_logits(model, examples, device).argmax(dim=1).tolist() if len(examples) else []
-
-
-def _describe(job: Job, trained: Trained, model: Backbone, device: Device) -> dict[str, Any]:
-    settings = job.settings
-    frozen = frozen_weights(settings.parts) if settings.parts and model.regions else []
-    return {
-        "held_out": job.held_out,
-        "seed": job.seed,
-        "setting": settings.hash(),
-        "method_version": method_version(settings),
-        "data": job.dataset.digest[:12],
-        "settings": settings.model_dump(mode="json"),
-        "notes": settings.notes(),
-        "classes": job.dataset.classes,
-        "selected_round": trained.selected_round,
-        "curve": trained.curve,
-        "parameters": {
-            "trained": sum(parameter.numel() for parameter in model.parameters()),
-            "frozen": sum(map(parameter_count, frozen)),
-        },
-        "hardware": device.describe(),
-        "versions": versions(),
-        "commit": commit(),
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-    }

@@ -8,11 +8,14 @@ from typing import Any
 
 from feddg.config import Settings, resolve
 from feddg.data.benchmarks import BENCHMARKS
+from feddg.data.dataset import Dataset
 from feddg.data.sources import BUILT_IN
+from feddg.data.split import Split
 from feddg.errors import FedDGError, suggestion
 from feddg.params import Params, lookup
 from feddg.pipeline.code import code_hash, method_version
 from feddg.pipeline.inputs import image_sizes
+from feddg.pipeline.job import Job
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,21 @@ class Task:
             "seeds": self.seeds,
             "caveat": self.caveat,
         }
+
+    @classmethod
+    def from_description(cls, experiment: str, dataset: str, described: dict[str, Any]) -> "Task":
+        settings = Settings(**described["settings"])
+        return cls(experiment, dataset, settings, described["held_out"], described["seeds"], described["caveat"])
+
+    def jobs(self, dataset: Dataset, split: Split) -> list[Job]:
+        domains = [domain for domain in dataset.domains if domain in (self.held_out or dataset.domains)]
+        if not domains:
+            raise FedDGError(f"{dataset.name} has no domain {self.held_out[0]!r}; known: {', '.join(dataset.domains)}")
+        return [
+            Job(self.experiment, self.settings, dataset, split, domain, seed, caveat=self.caveat)
+            for domain in domains
+            for seed in self.seeds
+        ]
 
 
 def plan_tasks(params: Params) -> list[Task]:
@@ -67,12 +85,13 @@ def settings_of(params: Params, experiment: str, dataset: str) -> Settings:
         raise FedDGError(f"experiment {experiment}: {error}") from error
 
 
-def data_needs(tasks: Iterable[Task]) -> dict[str, Any]:
-    """What the tasks on one data set need of it. Empty without a task."""
-    settings = [task.settings for task in tasks]
+def data_needs(params: Params, tasks: Iterable[Task], dataset: str) -> dict[str, Any]:
+    """The arguments of `prepare_data`. Empty if no task uses the data set."""
+    settings = [task.settings for task in tasks if task.dataset == dataset]
+    own = params.datasets[dataset].model_dump() if dataset in params.datasets else {}
     sizes = sorted({size for each in settings for size in image_sizes(each)})
     published = any(each.split.kind == "published" for each in settings)
-    return {"sizes": sizes, "published_split": published} if settings else {}
+    return {"sizes": sizes, "published_split": published, **own} if settings else {}
 
 
 def report_plan(params: Params) -> dict[str, Any]:

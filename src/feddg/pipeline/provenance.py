@@ -1,12 +1,43 @@
-"""The versions and the commit that a result came from."""
+"""What a result came from: settings, code, libraries and hardware."""
 
 import platform
 import subprocess
+from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+from feddg.config import Settings
+from feddg.device import Device
+from feddg.federation.rounds import Trained
+from feddg.models.base import Backbone
+from feddg.parts.cache import frozen_weights
+from feddg.pipeline.code import method_version
+from feddg.weights.hub import parameter_count
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "lion-pytorch")
+
+
+def describe_run(settings: Settings, trained: Trained, model: Backbone, device: Device) -> dict[str, Any]:
+    frozen = frozen_weights(settings.parts) if settings.parts and model.regions else []
+    absent = sorted({name for point in trained.curve for names in point.get("missing", {}).values() for name in names})
+    return {
+        "setting": settings.hash(),
+        "method_version": method_version(settings),
+        "settings": settings.model_dump(mode="json"),
+        "notes": [*settings.notes(), *(f"some rounds went on without {name}" for name in absent)],
+        "selected_round": trained.selected_round,
+        "curve": trained.curve,
+        "parameters": {
+            "trained": sum(parameter.numel() for parameter in model.parameters()),
+            "frozen": sum(map(parameter_count, frozen)),
+        },
+        "hardware": device.describe(),
+        "versions": versions(),
+        "commit": commit(),
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
 
 
 @cache

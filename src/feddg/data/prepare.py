@@ -1,0 +1,28 @@
+"""From a data set's name or path to its manifest and pixel stores."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from feddg.data.check import check_runnable
+from feddg.data.dataset import Dataset
+from feddg.data.ingest import ingest
+from feddg.data.sources import list_built_in, open_data
+
+
+def prepare_data(
+    name: str,
+    folder: Path,
+    work: Path,
+    *,
+    sizes: Sequence[int],
+    published_split: bool = False,
+    path: str | None = None,
+    skip_unreadable: bool = False,
+) -> Dataset:
+    """Without a path, the built-in data set of that name."""
+    listing = (
+        open_data(Path(path), work).listing if path else list_built_in(name, work, published_split=published_split)
+    )
+    dataset = ingest(name, listing, sizes, folder, skip_unreadable=skip_unreadable)
+    check_runnable(dataset, warn=path is not None)
+    return dataset

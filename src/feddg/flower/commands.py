@@ -1,0 +1,100 @@
+"""`feddg flower`."""
+
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from feddg.errors import FedDGError, require_extra
+
+app = typer.Typer(
+    help="Train across real sites, whose images never leave them.", no_args_is_help=True, rich_markup_mode=None
+)
+
+Experiment = Annotated[str, Option(help="A name from params.yaml.")]
+Assignments = Annotated[list[str] | None, Option("-S", "--set", help="Change a setting, as in -S rounds=5.")]
+Out = Annotated[Path, Option(help="The folder for results, the report and the models.")]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(help="A new folder.")],
+    server: Annotated[str, Option(help="host:port, as the sites will reach it.")],
+    site: Annotated[list[str], Option(help="A site's name. Repeatable.")],
+    classes: Annotated[list[str], Option("--class", help="A class's folder name. Repeatable.")],
+    experiment: Experiment = "frozen_dinov2",
+    assignments: Assignments = None,
+) -> None:
+    """Write a folder for the server and one for each site, with the study, certificates and keys."""
+    _start()
+    from feddg.flower.credentials import site_folder, write_folders
+    from feddg.flower.study import Study
+    from feddg.options import validated
+    from feddg.params import parse_assignments
+
+    given = {"server": server, "sites": site, "classes": classes, "experiment": experiment}
+    write_folders(folder, validated(Study, given | {"settings": parse_assignments(assignments or [])}))
+    typer.echo(f"Keep {folder / 'server'}. Hand each site its own folder, by a channel that you trust:")
+    for name in site:
+        typer.echo(f"  {name}: {site_folder(folder, name)}")
+
+
+@app.command("server")
+def run_server(folder: Annotated[Path, Argument(help="The server's folder from `init`.")], out: Out) -> None:
+    """Start flower-superlink, run the study and stop. The same command resumes it."""
+    _start()
+    from feddg.flower.launch import serve
+    from feddg.flower.study import read_study
+
+    read_study(folder).resolved()
+    serve(folder, out)
+    typer.echo(f"Results and models: {out}")
+
+
+@app.command("site")
+def run_site(
+    folder: Annotated[Path, Argument(help="This site's folder from `init`.")],
+    data: Annotated[Path, Argument(help="This site's <class>/<image> folder, archive or CSV.")],
+    skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")] = False,
+) -> None:
+    """Prepare this site's images, then keep a flower-supernode connected until Ctrl-C."""
+    _start()
+    from feddg.data.sources import open_data
+    from feddg.flower.launch import stay_connected
+    from feddg.flower.site import prepare_site, site_name
+
+    site_name(folder)
+    listing = open_data(data, folder / ".work", one_site=True).listing
+    if len(domains := sorted({found.domain for found in listing.images})) > 1:
+        raise FedDGError(f"{data} holds {domains[0]} and {domains[1]}: give this site's own <class>/<image> folder")
+    prepare_site(folder, listing, skip_unreadable=skip_unreadable)
+    stay_connected(folder, threading.Event())
+
+
+@app.command("try")
+def try_it(
+    data: Annotated[Path, Argument(help="As for `feddg run`. Each domain becomes a site.")],
+    out: Out,
+    experiment: Experiment = "frozen_dinov2",
+    held_out: Annotated[list[str] | None, Option(help="Leave out only this site, and train no final model.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Start a server and its sites on loopback, run a study, and stop them all."""
+    _start()
+    from feddg.flower.trial import try_on_loopback
+    from feddg.params import parse_assignments
+
+    choices = {"experiment": experiment, "held_out": held_out or None, "final": not held_out}
+    try_on_loopback(data, out, choices | {"settings": parse_assignments(assignments or [])})
+    typer.echo(f"Results and models: {out}")
+
+
+def _start() -> None:
+    require_extra("flwr", "flower")
+    # As an exception, so that the processes which were started are stopped.
+    for request in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(request, lambda number, _: sys.exit(128 + number))

@@ -1,0 +1,96 @@
+"""Writes a folder for the server and one for each site: the study, a TLS certificate, and a key per site."""
+
+import ipaddress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+
+from feddg.errors import FedDGError
+from feddg.evaluation.records import file_safe
+from feddg.files import building
+from feddg.flower.study import STUDY, Study
+
+_VALID_DAYS = 730
+
+
+def site_folder(folder: Path, site: str) -> Path:
+    return folder / "sites" / file_safe(site)
+
+
+def public_key(server: Path, site: str) -> Path:
+    return server / "keys" / f"{file_safe(site)}.pub"
+
+
+def write_folders(folder: Path, study: Study) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise FedDGError(f"{folder} is not empty, and may hold keys that are in use: name a new folder")
+    if len(set(study.sites)) < len(study.sites):
+        raise FedDGError("two sites have the same name")
+    study.resolved()
+    authority, certificate, key = _certificates(study.server.rpartition(":")[0])
+    shared = {STUDY: yaml.safe_dump(study.model_dump(mode="json"), sort_keys=False, allow_unicode=True).encode()}
+    shared["ca.crt"] = authority
+    with building(folder) as fresh:
+        _write(fresh / "server", shared | {"server.pem": certificate, "server.key": key})
+        for site in study.sites:
+            own = ec.generate_private_key(ec.SECP384R1())
+            private = own.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
+            _write(site_folder(fresh, site), shared | {"name": f"{site}\n".encode(), "site.key": private})
+            public = public_key(fresh / "server", site)
+            _write(public.parent, {public.name: own.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)})
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).touch(0o600 if name.endswith(".key") else 0o644)
+        (folder / name).write_bytes(content)
+
+
+def _certificates(host: str) -> tuple[bytes, bytes, bytes]:
+    """The authority's certificate, the server's, and the server's key. The authority's key signs once and is dropped."""
+    signer, own = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
+
+    def named(text: str) -> x509.Name:
+        return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+
+    def issue(
+        subject: str, key: ec.EllipticCurvePrivateKey, extensions: list[tuple[x509.ExtensionType, bool]]
+    ) -> bytes:
+        now = datetime.now(UTC)
+        builder = x509.CertificateBuilder(
+            named("feddg authority"),
+            named(subject),
+            key.public_key(),
+            x509.random_serial_number(),
+            now - timedelta(days=1),
+            now + timedelta(days=_VALID_DAYS),
+        )
+        identifiers = [
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+        ]
+        for extension, critical in [*extensions, *((each, False) for each in identifiers)]:
+            builder = builder.add_extension(extension, critical)
+        return builder.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM)
+
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    # The SuperLink's own processes reach it on loopback.
+    addresses = x509.SubjectAlternativeName(map(_address, dict.fromkeys([host, "127.0.0.1", "localhost"])))
+    return (
+        issue("feddg authority", signer, [(x509.BasicConstraints(True, 0), True), (signs_certificates, True)]),
+        issue("feddg server", own, [(addresses, False)]),
+        own.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
+    )
+
+
+def _address(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)

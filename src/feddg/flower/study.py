@@ -1,0 +1,71 @@
+"""What the server and the sites agree on. Each holds its own copy, and a site obeys only its own."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt
+
+from feddg.config import Settings, resolve
+from feddg.errors import FedDGError
+from feddg.options import Options, validated
+from feddg.params import lookup, nested, read_params, read_yaml
+from feddg.parts.cache import frozen_weights
+from feddg.pipeline.code import code_hash
+from feddg.weights.hub import weights_digest
+
+STUDY = "study.yaml"
+
+
+class Study(Options):
+    name: str = "study"
+    # Where the sites reach the SuperLink.
+    server: str = Field(pattern=r"^[\w.-]+:\d+$")
+    sites: tuple[str, ...] = Field(min_length=2)
+    classes: tuple[str, ...] = Field(min_length=2)
+    experiment: str
+    # Dotted keys, as after -S.
+    settings: dict[str, Any] = {}
+    # The rest concerns the server alone. Sites to leave out in turn: all of them by default, or none.
+    held_out: tuple[str, ...] | None = None
+    final: bool = True
+    seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
+    # The fewest replies that a round may go on with. By default it needs all.
+    quorum: int | None = Field(None, ge=1)
+    # Seconds that a site has to answer, and how often it is asked.
+    timeout: float = Field(3600, gt=0)
+    attempts: int = Field(3, ge=1)
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted(set(self.classes))
+
+    def resolved(self) -> Settings:
+        settings = resolve([*read_params().layers(self.experiment, "", None), nested(self.settings)])
+        if changed := settings.clients.model_dump(exclude_defaults=True, exclude={"share"}):
+            raise FedDGError(f"clients.{min(changed)} cannot be set over Flower, where each site is one client")
+        if settings.split.kind != "random":
+            raise FedDGError("split.kind must be random over Flower")
+        for site in self.held_out or ():
+            lookup(dict.fromkeys(self.sites), site, "site")
+        return settings
+
+    def terms(self, settings: Settings) -> dict[str, Any]:
+        """All that must be equal everywhere, by a name that a message can give."""
+        frozen = frozen_weights(settings.parts) if settings.parts else []
+        return {
+            "the class list": self.labels,
+            **_flat("the setting ", settings.model_dump(mode="json")),
+            "the hash of feddg's code": code_hash(settings),
+            **{f"the hash of {name}": weights_digest(name) for name in frozen},
+        }
+
+
+def read_study(folder: Path) -> Study:
+    return validated(Study, read_yaml(folder / STUDY))
+
+
+def _flat(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flat(f"{prefix}{key}.", value) if isinstance(value, dict) else {prefix + key: value}
+    return flat
