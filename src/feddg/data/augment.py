@@ -51,7 +51,7 @@ def crop_boxes(count: int, smallest: float, random: np.random.Generator) -> np.n
     area = random.uniform(smallest, 1, (count, attempts))
     ratio = np.exp(random.uniform(np.log(3 / 4), np.log(4 / 3), (count, attempts)))
     sides = np.sqrt(np.stack([area * ratio, area / ratio], axis=-1))
-    fits = (sides <= 1).all(axis=-1)
+    fits = sides.max(axis=-1) <= 1
     sides = np.where(fits.any(axis=1, keepdims=True), sides[np.arange(count), fits.argmax(axis=1)], 1.0)
     return np.concatenate([random.random((count, 2)) * (1 - sides), sides], axis=1)
 

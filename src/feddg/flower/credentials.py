@@ -53,7 +53,7 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _certificates(host: str) -> tuple[bytes, bytes, bytes]:
-    """The authority's certificate, the server's, and the server's key. The authority's key signs once and is dropped."""
+    """The authority's certificate, the server's, and the server's key. The authority's own key is not kept."""
     signer, own = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
 
     def named(text: str) -> x509.Name:

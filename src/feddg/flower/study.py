@@ -65,7 +65,7 @@ def read_study(folder: Path) -> Study:
 
 
 def _flat(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= _flat(f"{prefix}{key}.", value) if isinstance(value, dict) else {prefix + key: value}
     return flat

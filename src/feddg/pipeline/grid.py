@@ -56,7 +56,8 @@ def one_per_cache(jobs: Sequence[Job]) -> list[Job]:
 
 def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
     """A run that fails does not stop the others. All failures are named at the end."""
-    finished, failures = {}, []
+    finished: dict[int, Finished] = {}
+    failures = []
     outcomes = workers.each(_run_same_code, [(job, work, code_hash(job.settings)) for job in jobs])
     for position, outcome in progress(outcomes, "runs", total=len(jobs), unit="run", disable=len(jobs) == 1):
         if isinstance(outcome, Exception):

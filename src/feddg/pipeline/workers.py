@@ -63,8 +63,9 @@ def open_workers(count: int | None = None, scheduler: str | None = None) -> Iter
             yield workers
         return
     given = str(count or os.environ.get("FEDDG_WORKERS") or torch.cuda.device_count() or 1)
-    if not given.isdecimal() or (count := int(given)) < 1:
+    if not given.isdecimal() or int(given) < 1:
         raise FedDGError(f"FEDDG_WORKERS is {given!r}, and must be a whole number from 1")
+    count = int(given)
     if count == 1:
         yield Workers()
         return

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -17,7 +18,7 @@ from PIL import Image
 
 from feddg.reporting.series import Series, accuracy
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "feddg",
     "text.parse_math": False,
