@@ -1,15 +1,16 @@
 from feddg.files import building, read_json, work_directory
-from stages.common import IMAGES, PLAN, start
+from stages.common import IMAGES, PLAN, leave_out, start
 
 
 def download(dataset: str) -> None:
     """Get DATASET from FEDDG_DATA, its public sources or your own path, and write its manifest and pixel stores."""
-    needs = read_json(PLAN / "data" / f"{dataset}.json")
-    with building(IMAGES / dataset) as fresh:
-        if needs:
-            from feddg.data.prepare import prepare_data
+    if not (needs := read_json(PLAN / "data" / f"{dataset}.json")):
+        leave_out(IMAGES / dataset)
+        return
+    from feddg.data.prepare import prepare_data
 
-            prepare_data(dataset, fresh, work_directory(), **needs)
+    with building(IMAGES / dataset) as fresh:
+        prepare_data(dataset, fresh, work_directory(), **needs)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,23 @@
 import shutil
 
 from feddg.files import building, read_json, work_directory, write_json
-from stages.common import IMAGES, PLAN, RUNS, SPLITS, start
+from stages.common import IMAGES, PLAN, RUNS, SPLITS, importing_torch, leave_out, start
 
 
 def train(profile: str, experiment: str) -> None:
     """Run EXPERIMENT on each data set, held-out domain and seed. A run goes on from where it was stopped."""
     if not (tasks := read_json(PLAN / "train" / f"{experiment}.json")):
-        with building(RUNS / profile / experiment):
-            return
-    from feddg.data.dataset import Dataset
-    from feddg.data.split import read_split
-    from feddg.pipeline.grid import run_jobs
-    from feddg.pipeline.job import RESULT
-    from feddg.pipeline.plan import Task
-    from feddg.pipeline.workers import open_workers
+        leave_out(RUNS / profile / experiment)
+        return
+    with importing_torch():
+        import torchvision  # noqa: F401
+
+        from feddg.data.dataset import Dataset
+        from feddg.data.split import read_split
+        from feddg.pipeline.grid import run_jobs
+        from feddg.pipeline.job import RESULT
+        from feddg.pipeline.plan import Task
+        from feddg.pipeline.workers import open_workers
 
     jobs, splits = [], read_json(SPLITS / "experiments" / f"{experiment}.json")
     for name, task in tasks.items():

@@ -142,7 +142,7 @@ def _facts(series: Series, domains: list[str | None], others: list[Series], extr
     if extras.diagnostics:
         facts["Source val."] = f"{series.mean(lambda record: record['source_val']):.1f}"
         facts["Last round"] = f"{series.mean(lambda record: record['last']['accuracy']):.1f}"
-        facts["MB sent"] = f"{series.mean(lambda record: sum(record['bytes'].values())) / 1e6:,.0f}"
+        facts["MB sent"] = f"{series.mean(lambda record: sum(record['bytes'].values())) / 1e6:,.1f}"
     return facts
 
 

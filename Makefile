@@ -1,0 +1,33 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export DVC_NO_ANALYTICS := 1
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: run test lint reports bench
+
+run: $(READY)
+	$(BIN)/dvc repro
+	@$(BIN)/python -m stages.tables --show
+
+test: lint
+	$(BIN)/pytest -q -m ""
+	$(BIN)/python -m checks.reports
+	$(BIN)/python -m checks.pacs
+	$(BIN)/python -m checks.reproduce $(REPRODUCE)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+reports: $(READY)
+	$(BIN)/python -m checks.reports --update
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.run
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[flower,dask,dev]'
+	touch $@

@@ -1,0 +1,24 @@
+"""The comparison behind CI's check of numbers."""
+
+import pytest
+
+from checks.numbers import mismatches
+
+EXPECTED = {"run": {"first_losses": [2.0], "round_losses": [1.0], "accuracies": [80.0]}}
+
+
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [
+        ({"first_losses": [2.0001], "round_losses": [1.001], "accuracies": [82]}, 0),
+        ({"first_losses": [2.02]}, 1),
+        ({"first_losses": [float("nan")]}, 1),
+        ({"round_losses": [], "accuracies": [50]}, 2),
+    ],
+)
+def test_what_counts_as_a_mismatch(change, count):
+    assert len(mismatches({"run": EXPECTED["run"] | change}, EXPECTED)) == count
+
+
+def test_a_missing_run_is_a_mismatch():
+    assert mismatches({}, EXPECTED) == ["run is missing"]
