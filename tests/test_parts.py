@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from segment_anything.modeling import MaskDecoder as SamDecoder
+from segment_anything.modeling import TwoWayTransformer
 from torch.testing import assert_close
 
 from feddg.device import select_device
 from feddg.errors import FedDGError
 from feddg.parts import cache, embed, segment
+from feddg.parts.decoder import MaskDecoder
 from feddg.parts.masks import Masks, hierarchy, prompt_points
 from feddg.parts.options import PartsOptions
 from feddg.weights import hub
@@ -41,6 +44,19 @@ def open_cache(work, **options):
     return cache.PartsCache(
         PartsOptions(**{"variant": "fast", "encoder": "timm/test_vit.r160_in1k"} | options), DEVICE, work
     )
+
+
+def test_the_folded_decoder_gives_the_logits_of_sams_own():
+    torch.manual_seed(0)
+    transformer = TwoWayTransformer(depth=2, embedding_dim=64, num_heads=4, mlp_dim=32)
+    theirs = SamDecoder(transformer_dim=64, transformer=transformer).double()
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.normal_(0, 0.3)
+        image, positions, no_mask = torch.randn(3, 1, 64, 5, 5, dtype=torch.float64)
+        prompts = torch.randn(3, 2, 64, dtype=torch.float64)
+        expected, _ = theirs(image, positions, prompts, no_mask, multimask_output=True)
+        torch.testing.assert_close(MaskDecoder(theirs, positions)(image + no_mask, prompts), expected)
 
 
 def test_ten_more_images_compute_ten(segmented, tmp_path):

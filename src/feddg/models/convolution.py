@@ -9,7 +9,7 @@ _FEW_POSITIONS = 512
 
 
 class SmallMapConv2d(nn.Conv2d):
-    """Bias-free, with padding 1. On few positions in fp32 it is one matrix product over unfolded patches."""
+    """Bias-free, with padding 1. On few positions it is one matrix product over unfolded patches."""
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -18,7 +18,7 @@ class SmallMapConv2d(nn.Conv2d):
         batch, _, height, width = input.shape
         step = self.stride[0]
         few = batch * height * width <= _FEW_POSITIONS * step**2
-        if not few or input.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        if not few or input.device.type != "cpu":
             return super().forward(input)
         padded = functional.pad(input.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
         shifts = [padded[:, y : y + height : step, x : x + width : step] for y in range(3) for x in range(3)]

@@ -6,6 +6,7 @@ from PIL import Image
 
 from feddg.data.images import to_square
 from feddg.device import Device
+from feddg.parts.decoder import MaskDecoder
 from feddg.parts.masks import Masks, prompt_points
 from feddg.parts.options import IMAGE_SIZE, PartsOptions
 from feddg.weights.sam import load_sam
@@ -22,7 +23,7 @@ class Segmenter:
         foreground = torch.ones(len(points), 1, device=device.where)
         self.prompts, dense = self.sam.prompt_encoder((points[:, None], foreground), boxes=None, masks=None)
         self.no_mask = dense[:1]
-        self.positions = self.sam.prompt_encoder.get_dense_pe()
+        self.decoder = MaskDecoder(self.sam.mask_decoder, self.sam.prompt_encoder.get_dense_pe())
         # At 1024 px a batch of prompts overflows a processor's cache, and is slower than one at a time.
         self.prompts_at_once = 1 if self.exact and device.where.type == "cpu" else 64
 
@@ -32,10 +33,10 @@ class Segmenter:
         image = torch.tensor(to_square(Image.fromarray(pixels), self.size), device=self.device.where)
         with self.device.autocast():
             embedding = self.sam.image_encoder(self.sam.preprocess(image.permute(2, 0, 1)[None]))
-        masks = []
+        embedding, masks = embedding.float() + self.no_mask, []
         # The decoder stays in fp32: in bf16 its masks lose a fifth of their overlap with the true ones.
         for prompts in self.prompts.split(self.prompts_at_once):
-            logits, _ = self.sam.mask_decoder(embedding.float(), self.positions, prompts, self.no_mask, True)
+            logits = self.decoder(embedding, prompts)
             if self.exact:
                 logits = self.sam.postprocess_masks(logits, (self.size, self.size), (IMAGE_SIZE, IMAGE_SIZE))
             masks.append(logits > self.sam.mask_threshold)
