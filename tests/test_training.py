@@ -19,7 +19,7 @@ from feddg.federation.optimizers import learning_rate
 from feddg.federation.options import ClientOptions, OptimizerOptions, Training
 from feddg.federation.partition import partition
 from feddg.federation.rounds import select_round
-from feddg.models.convolution import SmallMapConv2d
+from feddg.models.convolution import Conv3x3
 from feddg.pipeline.inputs import Inputs
 from tests.support import ROOT, TINY_PARTS, job_for, same_bits, train
 
@@ -122,9 +122,14 @@ def test_an_epoch_sees_each_image_once():
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_the_small_map_convolution_is_a_convolution(stride):
-    layer, features = SmallMapConv2d(4, 6, stride), torch.randn(2, 4, 7, 7)
-    assert_close(layer(features), conv2d(features, layer.weight, stride=stride, padding=1))
+@pytest.mark.parametrize("shape", [(2, 4, 7, 7), (16, 4, 7, 7), (5, 4, 57, 54), (1, 4, 128, 128)])
+def test_each_way_to_convolve_gives_torchs_values_and_gradients(shape, stride):
+    torch.manual_seed(0)
+    layer, features = Conv3x3(4, 6, stride).double(), torch.randn(shape).double().requires_grad_()
+    ours, theirs = layer(features), conv2d(features, layer.weight, stride=stride, padding=1)
+    assert_close(ours, theirs)
+    upstream = torch.randn_like(theirs)
+    assert_close(*(torch.autograd.grad(each, (features, layer.weight), upstream) for each in (ours, theirs)))
 
 
 def test_the_federated_ridge_equals_the_centralized_one(dataset, encoder, tmp_path):

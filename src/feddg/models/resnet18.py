@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models import resnet18
 
 from feddg.models.base import BlockBackbone, imagenet_normalised
-from feddg.models.convolution import SmallMapConv2d
+from feddg.models.convolution import Conv3x3
 from feddg.weights.hub import load_strictly
 from feddg.weights.resnet import RESNET18, resnet18_weights
 
@@ -21,9 +21,9 @@ class ResNet18(BlockBackbone):
         with torch.device("meta"):
             self.body = resnet18()
             del self.body.fc
-            for block in [*self.body.layer3, *self.body.layer4]:
-                block.conv1 = SmallMapConv2d(block.conv1.in_channels, block.conv1.out_channels, block.stride)
-                block.conv2 = SmallMapConv2d(block.conv2.in_channels, block.conv2.out_channels)
+            for block in [*self.body.layer1, *self.body.layer2, *self.body.layer3, *self.body.layer4]:
+                block.conv1 = Conv3x3(block.conv1.in_channels, block.conv1.out_channels, block.stride)
+                block.conv2 = Conv3x3(block.conv2.in_channels, block.conv2.out_channels)
         self.body.to_empty(device="cpu")
         if pretrained:
             load_strictly(self.body, resnet18_weights(), RESNET18)
