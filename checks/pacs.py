@@ -27,7 +27,8 @@ def pacs(update: Annotated[bool, typer.Option("--update", help="Rewrite the expe
         typer.echo("Skipped: FEDDG_DATA holds no PACS.")
         return
     with TemporaryDirectory() as scratch:
-        data, groups = Path(scratch, "slice"), defaultdict(dict[str, Path])
+        data = Path(scratch, "slice")
+        groups: dict[Path, dict[str, Path]] = defaultdict(dict)
         # Chosen and named by content, so that every packaging of PACS gives the same slice.
         for found in obtain(BENCHMARKS["pacs"], Path(scratch)).images:
             groups[data / found.domain / found.label][file_digest(found.file) + found.file.suffix] = found.file

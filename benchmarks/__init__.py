@@ -1,0 +1,1 @@
+"""Speed and memory. `python -m benchmarks.run --help` lists what can be measured."""

@@ -1,0 +1,108 @@
+"""One image's masks and embeddings, ours beside a plain loop over `SamPredictor` and over the masks."""
+
+import os
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from segment_anything import SamPredictor
+from timm.data.transforms_factory import create_transform
+
+from benchmarks.data import SOURCES, pacs_slice
+from benchmarks.measure import Figures, Process, comparison
+from feddg.data.images import decode, to_square
+from feddg.data.scan import image_files
+from feddg.device import Device, keep_freed_memory, select_device
+from feddg.parts.embed import Encoder
+from feddg.parts.masks import prompt_points
+from feddg.parts.options import GRID, IMAGE_SIZE, PartsOptions
+from feddg.parts.segment import Segmenter
+from feddg.weights.hub import FILE_NAME
+from feddg.weights.sam import load_sam
+
+_EXACT = PartsOptions.model_validate({"variant": "exact", "sam": "vit_b"})
+_FAST = PartsOptions.model_validate({"variant": "fast"})
+_MAXVIT = _EXACT.encoder.removeprefix("timm/")
+
+# Seconds, and the masks as bool [prompts, 3, side, side]
+Timed = tuple[float, np.ndarray]
+
+
+def compare_parts(device: Device, repeats: int, scratch: Path) -> tuple[Figures, Figures]:
+    """`exact` and `fast`. Each repeat is another image."""
+    files = list(image_files(pacs_slice(scratch / "images", repeats, (*SOURCES, "sketch"))))
+    images = [to_square(decode(files[index * len(files) // repeats]), IMAGE_SIZE) for index in range(repeats)]
+    weights = scratch / "weights" / _EXACT.encoder / FILE_NAME
+    weights.parent.mkdir(parents=True)
+    # Untrained weights take as long.
+    save_file(timm.create_model(_MAXVIT).state_dict(), weights)
+    exact, fast, baseline, overlaps = [], [], [], []
+    with Process() as exactly, Process() as quickly, Process() as plainly:
+        exactly.call(_use_weights, scratch / "weights")
+        quickly.call(_ours, _FAST, device, images[0])
+        for pixels in images:
+            seconds, ours = exactly.call(_ours, _EXACT, device, pixels)
+            plain_seconds, theirs = plainly.call(_plain, pixels)
+            exact.append(1 / seconds)
+            baseline.append(1 / plain_seconds)
+            fast.append(1 / quickly.call(_ours, _FAST, device, pixels)[0])
+            overlaps.append(mean_overlap(ours, theirs))
+    return (
+        comparison(exact, baseline, device) | {"peak_gb": exactly.peak_gb, "mean_mask_iou": float(np.mean(overlaps))},
+        comparison(fast, baseline, device) | {"peak_gb": quickly.peak_gb},
+    )
+
+
+def predictor_masks(sam: Any, pixels: np.ndarray, prompts: int) -> np.ndarray:
+    predictor = SamPredictor(sam)
+    predictor.set_image(pixels)
+    return np.stack([predictor.predict(point[None], np.ones(1))[0] for point in prompt_points(prompts, IMAGE_SIZE)])
+
+
+def mean_overlap(first: np.ndarray, second: np.ndarray) -> float:
+    """IoU. Two empty masks agree."""
+    return float(np.mean(((first & second).sum(axis=(2, 3)) + 1e-9) / ((first | second).sum(axis=(2, 3)) + 1e-9)))
+
+
+def _use_weights(folder: Path) -> None:
+    os.environ["FEDDG_WEIGHTS"] = str(folder)
+
+
+@cache
+def _our_models(options: PartsOptions, device: Device) -> tuple[Segmenter, Encoder]:
+    keep_freed_memory()
+    return Segmenter(options, device), Encoder(options.encoder, device)
+
+
+def _ours(options: PartsOptions, device: Device, pixels: np.ndarray) -> Timed:
+    segment, encoder = _our_models(options, device)
+    embed = encoder.masked_images if options.variant == "exact" else encoder.under_masks
+    started = time.perf_counter()
+    with torch.inference_mode():
+        masks = segment(pixels)
+        embed(pixels, torch.from_numpy(masks.distinct).to(device.where)).half().cpu()
+    masks.pack()
+    return time.perf_counter() - started, masks.distinct[masks.index]
+
+
+@cache
+def _plain_models(where: torch.device) -> tuple[Any, Any]:
+    return load_sam("vit_b").to(where), timm.create_model(_MAXVIT, num_classes=0).eval().to(where)
+
+
+def _plain(pixels: np.ndarray) -> Timed:
+    sam, encoder = _plain_models(where := select_device("fp32").where)
+    transform = create_transform(**timm.data.resolve_model_data_config(encoder))
+    started = time.perf_counter()
+    masks = predictor_masks(sam, pixels, GRID)
+    with torch.no_grad():
+        for of_a_prompt in masks:
+            inputs = [transform(Image.fromarray(pixels * mask[..., None])) for mask in of_a_prompt]
+            encoder(torch.stack(inputs).to(where)).cpu()
+    return time.perf_counter() - started, masks

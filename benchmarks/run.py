@@ -1,0 +1,71 @@
+"""Runs the benchmarks, and adds their figures to `reports/`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+
+from benchmarks import scaling
+from benchmarks.measure import Figures
+from benchmarks.parts import compare_parts
+from benchmarks.rounds import compare_rounds
+from feddg.device import Device, select_device
+from feddg.files import read_json, work_directory, write_json
+from feddg.params import lookup
+from stages.common import REPORTS, start
+
+_COMPARISONS = ("fedavg_round", "mcsad_round", "parts")
+_SCALING = {
+    "start_up": scaling.start_up,
+    "ingest": scaling.ingest_images,
+    "clients": scaling.many_clients,
+    "flower": scaling.flower_round,
+    "grid": scaling.grid_workers,
+}
+_NAMES = dict.fromkeys([*_COMPARISONS, *_SCALING])
+
+
+def run(
+    names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(_NAMES)}. By default all.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Of each side of a comparison.")] = 3,
+    per_class: Annotated[int, typer.Option(min=5, help="PACS images of each class at each client, in a round.")] = 20,
+) -> None:
+    """Time feddg beside a plain baseline, and at scale. Run it on idle cores."""
+    for name in names or ():
+        lookup(_NAMES, name, "benchmark")
+    best = select_device()
+    for name in names or _NAMES:
+        if name in _SCALING:
+            with _scratch() as scratch:
+                _add("scaling.json", name, _SCALING[name](Path(scratch)) | {"hardware": best.describe()})
+            continue
+        for device in dict.fromkeys([best, select_device("fp32")]):
+            for compared, figures in _compare(name, device, repeats, per_class):
+                _add("benchmarks.json", compared if device == best else f"{compared}_fp32", figures)
+
+
+def _compare(name: str, device: Device, repeats: int, per_class: int) -> Iterator[tuple[str, Figures]]:
+    with _scratch() as scratch:
+        if name == "parts":
+            yield from zip(("parts_exact", "parts_fast"), compare_parts(device, repeats, Path(scratch)), strict=True)
+        else:
+            yield name, compare_rounds(name.removesuffix("_round"), device, per_class, repeats, Path(scratch))
+
+
+def _scratch() -> "TemporaryDirectory[str]":
+    """On the work directory's disk, since the system's may be memory."""
+    work_directory().mkdir(parents=True, exist_ok=True)
+    return TemporaryDirectory(dir=work_directory())
+
+
+def _add(file: str, name: str, figures: Figures) -> None:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda number: float(f"{float(number):.4g}"))
+    write_json(REPORTS / file, (read_json(REPORTS / file) if (REPORTS / file).exists() else {}) | {name: rounded})
+    typer.echo(f"{name}: {json.dumps(rounded)}")
+
+
+if __name__ == "__main__":
+    start(run)

@@ -1,0 +1,94 @@
+"""How time and memory grow with images, clients, sites and workers."""
+
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+import feddg
+from benchmarks.data import pacs_slice
+from benchmarks.measure import Figures, Process, seconds_of
+from benchmarks.rounds import our_round
+from feddg.data.ingest import ingest
+from feddg.data.scan import scan_folder
+from feddg.evaluation.records import read_records
+
+
+def start_up(scratch: Path) -> Figures:
+    return {"help_seconds": median(seconds_of(lambda: _feddg("--help")) for _ in range(5))}
+
+
+def ingest_images(scratch: Path) -> Figures:
+    """JPEG files of 64 px, into a store of 32 px, so that what does not scale is not hidden behind decoding."""
+    picture, figures = io.BytesIO(), {}
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(picture, "jpeg")
+    for count in (10_000, 100_000):
+        for number in range(count):
+            file = scratch / f"{count}/site {number % 4}/class {number % 25}/{number}.jpg"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(picture.getvalue() + str(number).encode())
+        with Process() as process:
+            seconds = process.call(_ingest, scratch / str(count))
+        figures[str(count)] = {"seconds": seconds, "peak_gb": process.peak_gb}
+    return figures
+
+
+def many_clients(scratch: Path) -> Figures:
+    """One round of ResNet-18 at 64 px, two steps of 16 a client. Scaffold keeps the most for each client."""
+    images = pacs_slice(scratch / "images", 170, ("art_painting", "cartoon"))
+    dataset, figures = ingest("slice", scan_folder(images), [64], scratch / "dataset"), {}
+    for aggregator in ("fedavg", "scaffold"):
+        for clients in (10, 100):
+            changes = {"aggregator": aggregator, "image_size": 64, "local_steps": 2, "clients.per_domain": clients // 2}
+            with Process() as process:
+                seconds = process.call(our_round, dataset, "fedavg", changes)
+            figures[f"{aggregator}, {clients}"] = {
+                "images": 32 * clients,
+                "seconds": seconds,
+                "peak_gb": process.peak_gb,
+            }
+    return figures
+
+
+def flower_round(scratch: Path) -> Figures:
+    """Two sites and the server on loopback, ResNet-18 at 64 px, one step a round: nearly all of it is overhead."""
+    data, settings = pacs_slice(scratch / "images", 5), {"image_size": 64, "rounds": 3, "local_steps": 1}
+    feddg.run(data, scratch / "in_process", experiment="fedavg", settings=settings, held_out="photo")
+    flags = [f"-S{key}={value}" for key, value in settings.items()]
+    _feddg("flower", "try", data, "--out", scratch / "flower", "--experiment", "fedavg", "--held-out", "photo", *flags)
+    seconds = {
+        f"{way}_seconds": median(point["seconds"] for point in read_records(scratch / way / "records")[0]["curve"])
+        for way in ("in_process", "flower")
+    }
+    return seconds | {"overhead_seconds": seconds["flower_seconds"] - seconds["in_process_seconds"]}
+
+
+def grid_workers(scratch: Path) -> Figures:
+    """The demo's eight runs of fedavg and mcsad, start-up included."""
+
+    def fill(workers: int, threads: int) -> float:
+        environment = {"FEDDG_WORK": str(scratch / f"{workers}-{threads}"), "OMP_NUM_THREADS": str(workers * threads)}
+        slice_ = ["--profile", "demo", "--experiment", "fedavg", "--experiment", "mcsad"]
+        return seconds_of(lambda: _feddg("grid", *slice_, "--workers", workers, **environment))
+
+    one, threaded, two = fill(1, 1), fill(1, 2), fill(2, 1)
+    return {
+        "one_worker_seconds": one,
+        "one_worker_two_threads_seconds": threaded,
+        "two_workers_seconds": two,
+        "speed_up": one / two,
+    }
+
+
+def _ingest(folder: Path) -> float:
+    return seconds_of(lambda: ingest("many", scan_folder(folder), [32], folder.with_name(f"{folder.name}-dataset")))
+
+
+def _feddg(*arguments: object, **environment: str) -> None:
+    command = [sys.executable, "-m", "feddg", *map(str, arguments)]
+    subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.DEVNULL)
