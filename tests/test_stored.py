@@ -1,0 +1,54 @@
+"""What users stored in format 1 must open in every later release. The files in `stored/1` never change."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import feddg
+from feddg.config import Settings
+from feddg.data.dataset import Dataset
+from feddg.data.split import read_split
+from feddg.device import select_device
+from feddg.evaluation.records import read_records
+from feddg.parts.cache import PartsCache, frozen_weights, image_key
+from feddg.parts.options import PartsOptions
+from feddg.pipeline.report import write_run_report
+from tests.support import ROOT, write_images
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(ROOT / "tests/stored/1", tmp_path / "stored")
+
+
+def test_a_bundle_predicts_as_it_did(stored, tmp_path):
+    (prediction,) = feddg.load_bundle(stored / "model").predict(write_images(tmp_path / "new", ["south/cat/0.png"]))
+    assert (prediction.label, prediction.confidence) == ("cat", pytest.approx(0.526352, abs=1e-5))
+
+
+def test_a_record_renders_and_keeps_its_setting(stored):
+    write_run_report(stored, "sites", {}, published=False)
+    assert (stored / "results.csv").read_text().splitlines()[1].startswith("mcsad,sites,south,0,50.0,50.0,6,2,32,")
+    (record,) = read_records(stored / "records")
+    assert Settings(**record["settings"]).hash() == record["setting"]
+
+
+def test_a_split_still_fits_its_data_set(stored):
+    dataset = Dataset(stored / "dataset")
+    assert read_split(stored / "split.json", dataset)["south"]["validation"] == [8, 11]
+    assert dataset.pixels(16).shape == (12, 16, 16, 3)
+
+
+def test_a_parts_cache_is_found_and_read(stored, monkeypatch):
+    """Its one image has masks of 56, 14 and 28 rows, whose vectors are all 0, 1 and 2."""
+    options, pixels = PartsOptions(variant="fast", prompts=1), np.zeros((1, 224, 224, 3), np.uint8)
+    # Only the hash of the weights enters a key, so their names stand in for them.
+    for name in frozen_weights(options):
+        (stored / name).mkdir(parents=True)
+        (stored / name / "model.safetensors").write_text(name)
+    monkeypatch.setenv("FEDDG_WEIGHTS", str(stored))
+    cache = PartsCache(options, select_device("fp32"), stored)
+    assert cache.missing(pixels) == []
+    assert cache.read([image_key(pixels[0])])[0, :, 0, 0].tolist() == [1, 2, 0]
+    assert cache.masks(image_key(pixels[0])).areas.tolist() == [56 * 56, 14 * 56, 28 * 56]
