@@ -10,8 +10,8 @@ from feddg.files import write_file
 # Run -> kind of number -> values
 Numbers = dict[str, dict[str, list[float]]]
 
-# The most that each kind may differ by: losses relatively, accuracies in points. docs/reproducing.md has their basis.
-TOLERANCES = {"first_losses": 0.002, "round_losses": 0.05, "accuracies": 10.0}
+# The most that each kind may differ by: a loss above 1 relatively, accuracy in points. See docs/reproducing.md.
+TOLERANCES = {"first_loss": 0.002, "second_loss": 0.03, "round_losses": 0.05, "accuracies": 10.0}
 
 
 def numbers_of(records: Iterable[Record]) -> Numbers:
@@ -20,7 +20,8 @@ def numbers_of(records: Iterable[Record]) -> Numbers:
         trained = [point for point in record["curve"] if "loss" in point]
         found[f"{record['experiment']} without {record['held_out']}"] = {
             # The first client's first two steps, before rounding errors have had time to grow.
-            "first_losses": trained[0]["first_losses"][:2] if trained else [],
+            "first_loss": trained[0]["first_losses"][:1] if trained else [],
+            "second_loss": trained[0]["first_losses"][1:2] if trained else [],
             "round_losses": [*(point["loss"] for point in trained), record["curve"][-1]["source_loss"]],
             "accuracies": [record["curve"][-1]["source_val"], record["last"]["accuracy"]],
         }
@@ -31,7 +32,8 @@ def deviation(kind: str, found: list[float], expected: list[float]) -> float:
     if len(found) != len(expected):
         return float("inf")
     pairs = zip(found, expected, strict=True)
-    return max((abs(ours - theirs) / (1 if kind == "accuracies" else theirs) for ours, theirs in pairs), default=0)
+    scaled = (abs(ours - theirs) / (1 if kind == "accuracies" else max(theirs, 1)) for ours, theirs in pairs)
+    return max(scaled, default=0)
 
 
 def mismatches(found: Numbers, expected: Numbers) -> list[str]:

@@ -4,15 +4,15 @@ import pytest
 
 from checks.numbers import mismatches
 
-EXPECTED = {"run": {"first_losses": [2.0], "round_losses": [1.0], "accuracies": [80.0]}}
+EXPECTED = {"run": {"first_loss": [2.0], "second_loss": [1.5], "round_losses": [0.0], "accuracies": [80.0]}}
 
 
 @pytest.mark.parametrize(
     ("change", "count"),
     [
-        ({"first_losses": [2.0001], "round_losses": [1.001], "accuracies": [82]}, 0),
-        ({"first_losses": [2.02]}, 1),
-        ({"first_losses": [float("nan")]}, 1),
+        ({"first_loss": [2.0001], "round_losses": [0.001], "accuracies": [82]}, 0),
+        ({"first_loss": [2.02]}, 1),
+        ({"first_loss": [float("nan")]}, 1),
         ({"round_losses": [], "accuracies": [50]}, 2),
     ],
 )
