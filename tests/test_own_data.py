@@ -140,3 +140,9 @@ def test_one_label_index_and_a_stratified_split(tmp_path, share):
     )
     assert scored_rows(split, "b", SplitOptions(score="test")) == split["b"]["validation"]
     assert split == make_split(dataset, options) != make_split(dataset, SplitOptions(validation=share, seed=1))
+
+
+@pytest.mark.parametrize("other", ["CAT", "cats", "cat.", "ｃａｔ"])
+def test_a_class_spelt_two_ways_is_named(tmp_path, capsys, other):
+    write_images(tmp_path, [*site_names(["north"]), *site_names(["south"], [other, "dog"])])
+    assert any("spelt two ways" in problem for problem in check(capsys, tmp_path)[1]["problems"])

@@ -1,6 +1,7 @@
 """`feddg`, for use without DVC. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -115,7 +116,7 @@ def predict(
     if out:
         write_file(out, text)
     else:
-        typer.echo(text.encode(errors="backslashreplace"), nl=False)
+        typer.echo(text, nl=False)
 
 
 @app.command()
@@ -164,8 +165,6 @@ def grid(
     dry_run: Annotated[bool, Option("--dry-run", help="List what is done and left, and estimate the time.")] = False,
 ) -> None:
     """In a checkout, do a profile's runs on several workers. `dvc repro` then only collects them."""
-    import sys
-
     from feddg.files import work_directory
     from feddg.params import read_params
     from feddg.pipeline.estimate import describe_progress
@@ -197,5 +196,6 @@ def _json(value: Any) -> str:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     with exit_on_error():
         app()

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -80,7 +81,8 @@ def _spellings(items: Sequence[Item]) -> Iterator[str]:
     for kind, names in (("classes", {item.label for item in items}), ("domains", {item.domain for item in items})):
         alike = defaultdict(list)
         for name in sorted(names):
-            alike[re.sub(r"(?<=[a-z]{3})s$", "", re.sub(r"[\s_-]", "", name.casefold()))].append(name)
+            bare = re.sub(r"[\s_-]|[.,;]$", "", unicodedata.normalize("NFKC", name).casefold())
+            alike[re.sub(r"(?<=[a-z]{3})s$", "", bare)].append(name)
         for group in alike.values():
             for first, second in combinations(group, 2):
                 yield f"{first!r} and {second!r} count as two {kind}, but look like one spelt two ways"

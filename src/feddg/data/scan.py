@@ -38,7 +38,7 @@ def is_litter(name: str) -> bool:
 
 def clean_name(name: str) -> str:
     """One spelling for a name that macOS and other systems store differently."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def subfolders(folder: Path) -> list[Path]:
