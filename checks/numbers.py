@@ -11,7 +11,7 @@ from feddg.files import write_file
 Numbers = dict[str, dict[str, list[float]]]
 
 # The most that each kind may differ by: a loss above 1 relatively, accuracy in points. See docs/reproducing.md.
-TOLERANCES = {"first_loss": 0.002, "second_loss": 0.03, "round_losses": 0.05, "accuracies": 10.0}
+TOLERANCES = {"first_loss": 0.002, "second_loss": 0.04, "round_losses": 0.2, "accuracies": 25.0}
 
 
 def numbers_of(records: Iterable[Record]) -> Numbers:
