@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from statistics import median
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ class Process(ProcessPoolExecutor):
         self._process = psutil.Process(self.submit(os.getpid).result())
         # Mapped files aside.
         self.peak_gb = 0.0
+        # Images a second, one for each repeat.
+        self.rates: list[float] = []
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         future = self.submit(function, *arguments)
@@ -40,19 +42,21 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def comparison(ours: Sequence[float], baseline: Sequence[float], device: Device) -> Figures:
-    """From rates in images a second: their medians, and the lowest and highest of each."""
+def comparison(ours: Process, baseline: Process, device: Device) -> Figures:
+    """The median, lowest and highest of each side's rates."""
     hardware = device.describe()
     return {
-        "ours": median(ours),
-        "baseline": median(baseline),
+        "ours": median(ours.rates),
+        "baseline": median(baseline.rates),
         "unit": "images/s",
-        "ratio": median(ours) / median(baseline),
+        "ratio": median(ours.rates) / median(baseline.rates),
         "precision": device.precision,
         "hardware": f"{hardware['device']}, {hardware['threads']} threads",
-        "repeats": len(ours),
-        "ours_range": [min(ours), max(ours)],
-        "baseline_range": [min(baseline), max(baseline)],
+        "repeats": len(ours.rates),
+        "ours_range": [min(ours.rates), max(ours.rates)],
+        "baseline_range": [min(baseline.rates), max(baseline.rates)],
+        "peak_gb": ours.peak_gb,
+        "baseline_peak_gb": baseline.peak_gb,
     }
 
 

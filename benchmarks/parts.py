@@ -2,8 +2,12 @@
 
 import os
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -34,29 +38,36 @@ _MAXVIT = _EXACT.encoder.removeprefix("timm/")
 Timed = tuple[float, np.ndarray]
 
 
-def compare_parts(device: Device, repeats: int, scratch: Path) -> tuple[Figures, Figures]:
-    """`exact` and `fast`. Each repeat is another image."""
+def compare_parts(devices: Sequence[Device], repeats: int, scratch: Path) -> dict[str, dict[Device, Figures]]:
+    """Each repeat is another image."""
     files = list(image_files(pacs_slice(scratch / "images", repeats, (*SOURCES, "sketch"))))
     images = [to_square(decode(files[index * len(files) // repeats]), IMAGE_SIZE) for index in range(repeats)]
     weights = scratch / "weights" / _EXACT.encoder / FILE_NAME
     weights.parent.mkdir(parents=True)
     # Untrained weights take as long.
     save_file(timm.create_model(_MAXVIT).state_dict(), weights)
-    exact, fast, baseline, overlaps = [], [], [], []
-    with Process() as exactly, Process() as quickly, Process() as plainly:
-        exactly.call(_use_weights, scratch / "weights")
-        quickly.call(_ours, _FAST, device, images[0])
+    overlaps = defaultdict(list)
+    with ExitStack() as stack:
+        plain = stack.enter_context(Process())
+        ours = {(options, device): stack.enter_context(Process()) for options in (_EXACT, _FAST) for device in devices}
+        for device in devices:
+            ours[_EXACT, device].call(_use_weights, scratch / "weights")
+            ours[_FAST, device].call(_ours, _FAST, device, images[0])
         for pixels in images:
-            seconds, ours = exactly.call(_ours, _EXACT, device, pixels)
-            plain_seconds, theirs = plainly.call(_plain, pixels)
-            exact.append(1 / seconds)
-            baseline.append(1 / plain_seconds)
-            fast.append(1 / quickly.call(_ours, _FAST, device, pixels)[0])
-            overlaps.append(mean_overlap(ours, theirs))
-    return (
-        comparison(exact, baseline, device) | {"peak_gb": exactly.peak_gb, "mean_mask_iou": float(np.mean(overlaps))},
-        comparison(fast, baseline, device) | {"peak_gb": quickly.peak_gb},
-    )
+            seconds, plain_masks = plain.call(_plain, pixels)
+            plain.rates.append(1 / seconds)
+            for (options, device), process in ours.items():
+                seconds, masks = process.call(_ours, options, device, pixels)
+                process.rates.append(1 / seconds)
+                if options is _EXACT:
+                    overlaps[device].append(mean_overlap(masks, plain_masks))
+    return {
+        "parts_exact": {
+            device: comparison(ours[_EXACT, device], plain, device) | {"mean_mask_iou": fmean(overlaps[device])}
+            for device in devices
+        },
+        "parts_fast": {device: comparison(ours[_FAST, device], plain, device) for device in devices},
+    }
 
 
 def predictor_masks(sam: Any, pixels: np.ndarray, prompts: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A whole round at 224 px, ours beside the plain one: loading, training, averaging and validation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,20 +24,24 @@ from feddg.pipeline.job import Job, run_job
 from feddg.weights.resnet import resnet18_weights
 
 
-def compare_rounds(experiment: str, device: Device, per_class: int, repeats: int, scratch: Path) -> Figures:
+def compare_rounds(
+    experiment: str, devices: Sequence[Device], per_class: int, repeats: int, scratch: Path
+) -> dict[Device, Figures]:
     images = pacs_slice(scratch / "images", per_class)
     dataset = ingest("slice", scan_folder(images), [224], scratch / "dataset")
     trained_on = sum(len(sides["train"]) for sides in make_split(dataset, SplitOptions()).values())
-    ours, baseline = [], []
-    with Process() as fast, Process() as plain:
+    with ExitStack() as stack:
+        plain = stack.enter_context(Process())
+        ours = {device: stack.enter_context(Process()) for device in devices}
         for _ in range(repeats):
-            ours.append(trained_on / fast.call(our_round, dataset, experiment, {"precision": device.precision}))
-            baseline.append(trained_on / plain.call(_plain_round, images, experiment))
-    figures = comparison(ours, baseline, device) | {"images": trained_on}
-    figures |= {"peak_gb": fast.peak_gb, "baseline_peak_gb": plain.peak_gb}
-    if experiment == "fedavg":
+            for device, process in ours.items():
+                seconds = process.call(our_round, dataset, experiment, {"precision": device.precision})
+                process.rates.append(trained_on / seconds)
+            plain.rates.append(trained_on / plain.call(_plain_round, images, experiment))
+    figures = {device: comparison(ours[device], plain, device) | {"images": trained_on} for device in devices}
+    for device, each in figures.items() if experiment == "fedavg" else ():
         rate = matrix_gflops(device)
-        figures |= {"matrix_gflops": rate, "share_of_matrix_rate": figures["ours"] * _gflop_per_image() / rate}
+        each |= {"matrix_gflops": rate, "share_of_matrix_rate": each["ours"] * _gflop_per_image() / rate}
     return figures
 
 

@@ -1,7 +1,6 @@
 """Runs the benchmarks, and adds their figures to `reports/`."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -37,22 +36,24 @@ def run(
     for name in names or ():
         lookup(_NAMES, name, "benchmark")
     best = select_device()
+    devices = list(dict.fromkeys([best, select_device("fp32")]))
     for name in names or _NAMES:
-        if name in _SCALING:
-            with _scratch() as scratch:
+        with _scratch() as scratch:
+            if name in _SCALING:
                 _add("scaling.json", name, _SCALING[name](Path(scratch)) | {"hardware": best.describe()})
-            continue
-        for device in dict.fromkeys([best, select_device("fp32")]):
-            for compared, figures in _compare(name, device, repeats, per_class):
-                _add("benchmarks.json", compared if device == best else f"{compared}_fp32", figures)
+                continue
+            for compared, by_device in _compare(name, devices, repeats, per_class, Path(scratch)).items():
+                for device, figures in by_device.items():
+                    _add("benchmarks.json", compared if device == best else f"{compared}_fp32", figures)
 
 
-def _compare(name: str, device: Device, repeats: int, per_class: int) -> Iterator[tuple[str, Figures]]:
-    with _scratch() as scratch:
-        if name == "parts":
-            yield from zip(("parts_exact", "parts_fast"), compare_parts(device, repeats, Path(scratch)), strict=True)
-        else:
-            yield name, compare_rounds(name.removesuffix("_round"), device, per_class, repeats, Path(scratch))
+def _compare(
+    name: str, devices: list[Device], repeats: int, per_class: int, scratch: Path
+) -> dict[str, dict[Device, Figures]]:
+    """Our side runs in each precision, against one fp32 baseline."""
+    if name == "parts":
+        return compare_parts(devices, repeats, scratch)
+    return {name: compare_rounds(name.removesuffix("_round"), devices, per_class, repeats, scratch)}
 
 
 def _scratch() -> "TemporaryDirectory[str]":
