@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from numpy.typing import ArrayLike
 
 from feddg.errors import FedDGError
 
@@ -38,6 +39,17 @@ class Device:
 def full_precision(tensor: torch.Tensor) -> torch.autocast:
     """Leave bf16 for a block of losses or statistics, on the device of `tensor`."""
     return torch.autocast(tensor.device.type, enabled=False)
+
+
+def upload(values: ArrayLike, where: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """From the host. A plain copy to a GPU would wait for all the work queued on it; a pinned one does not."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(where, non_blocking=True) if where.type == "cuda" else tensor.to(where)
+
+
+def has_room(where: torch.device, size: int) -> bool:
+    """Whether a GPU can keep this many bytes, and leave most of its memory to training and to other runs."""
+    return where.type == "cuda" and size < torch.cuda.mem_get_info(where)[0] / 8
 
 
 def has_bf16(where: torch.device) -> bool:

@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from feddg.device import upload
 from feddg.options import Options
 
 
@@ -30,7 +31,7 @@ def augment(images: Tensor, options: AugmentOptions, random: np.random.Generator
     images = images.contiguous()
 
     def each(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(images).view(count, 1, 1, 1)
+        return upload(values, images.device, images.dtype).view(count, 1, 1, 1)
 
     if options.moves_pixels:
         boxes = crop_boxes(count, options.crop, random)
@@ -60,7 +61,7 @@ def resized_crop(images: Tensor, boxes: np.ndarray, mirrored: np.ndarray) -> Ten
     left, top, width, height = boxes.T
     zero = np.zeros_like(left)
     rows = [[np.where(mirrored, -width, width), zero, 2 * left + width - 1], [zero, height, 2 * top + height - 1]]
-    affine = torch.from_numpy(np.array(rows)).permute(2, 0, 1).to(images)
+    affine = upload(np.array(rows), images.device, images.dtype).permute(2, 0, 1)
     grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
@@ -89,7 +90,7 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     chroma = value - images.amin(dim=1, keepdim=True)
     sector = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sector = torch.where(value == red, green - blue, sector) / chroma.clamp_min(1e-12) + 6 * turns
-    sector = sector + images.new_tensor([5, 3, 1]).view(3, 1, 1)
+    sector = sector + upload([5, 3, 1], images.device, images.dtype).view(3, 1, 1)
     sector -= 6 * (sector / 6).floor_()
     return value - chroma * torch.minimum(sector, 4 - sector).clamp_(0, 1)
 

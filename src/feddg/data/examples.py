@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feddg.device import has_room, upload
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -38,19 +40,28 @@ class Examples:
         self._rows = np.asarray(rows, np.int64)
         self._read_parts = read_parts
         self.labels = np.asarray(labels, np.int64)
+        self._kept: dict[torch.device, Tensor | None] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def load(self, positions: np.ndarray, device: torch.device) -> Batch:
-        rows = self._rows[positions]
-        pixels = np.zeros((len(rows), 0, 0, 3), np.uint8) if self._pixels is None else self._pixels[rows]
         return Batch(
-            torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 255,
-            torch.from_numpy(self.labels[positions]).to(device),
-            self._read_parts(rows).to(device).float() if self._read_parts else None,
+            self._pixels_on(device, positions).permute(0, 3, 1, 2) / 255,
+            upload(self.labels[positions], device),
+            upload(self._read_parts(self._rows[positions]), device).float() if self._read_parts else None,
         )
 
     def in_order(self, device: torch.device, batch_size: int = 32) -> Iterator[Batch]:
         for start in range(0, len(self), batch_size):
             yield self.load(np.arange(start, min(start + batch_size, len(self))), device)
+
+    def _pixels_on(self, device: torch.device, positions: np.ndarray) -> Tensor:
+        if self._pixels is None:
+            return torch.zeros(len(positions), 0, 0, 3, dtype=torch.uint8, device=device)
+        if device not in self._kept:
+            fits = has_room(device, len(self) * self._pixels[:1].nbytes)
+            self._kept[device] = torch.from_numpy(self._pixels[self._rows]).to(device) if fits else None
+        if (kept := self._kept[device]) is None:
+            return upload(self._pixels[self._rows[positions]], device)
+        return kept[upload(positions, device)]

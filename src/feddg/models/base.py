@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from feddg.data.examples import Batch
-from feddg.device import full_precision
+from feddg.device import full_precision, upload
 from feddg.options import Options
 from feddg.plugins import load_plugin
 
@@ -99,7 +99,7 @@ class BlockBackbone(Backbone):
 
 def imagenet_normalised(images: Tensor) -> Tensor:
     # Not by torchvision, whose import would double the start of every process that needs it for nothing else.
-    mean, deviation = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+    mean, deviation = upload([IMAGENET_MEAN, IMAGENET_STD], images.device, images.dtype).view(2, 3, 1, 1)
     return (images - mean) / deviation
 
 
