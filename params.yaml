@@ -161,7 +161,8 @@ experiments:
 
   # What CCNet's accuracy is owed to
   control_cells: {recipe: ccnet, parts: {regions: cells}}
-  control_linear: {recipe: ccnet, backbone: frozen, parts: {regions: image}}
+  # At CCNet's rate a head on unit-length features barely moves. This one is chosen on source validation.
+  control_linear: {recipe: ccnet, backbone: frozen, parts: {regions: image}, optimizer: {lr: 0.1}}
   ccnet_eq1:
     recipe: ccnet
     benchmarks: [pacs]
