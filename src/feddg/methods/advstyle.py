@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from feddg.data.examples import Batch
+from feddg.device import upload
 from feddg.methods.base import Client, Method
 from feddg.methods.batch_norm import statistics_updated
 from feddg.methods.style import style, with_style
@@ -24,7 +25,7 @@ def adversarial_images(images: Tensor, loss: Callable[[Tensor], Tensor], eta: fl
     old = style(images)
     mean, deviation = (value.clone().requires_grad_() for value in old)
     by_mean, by_deviation = torch.autograd.grad(loss(with_style(images, old, (mean, deviation))), (mean, deviation))
-    step = eta * images.new_tensor(IMAGENET_STD).view(3, 1, 1).square()
+    step = eta * upload(IMAGENET_STD, images.device, images.dtype).view(3, 1, 1).square()
     return with_style(images, old, (old[0] + step * by_mean, old[1] + step * by_deviation))
 
 

@@ -5,6 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from feddg.data.examples import Batch
+from feddg.device import upload
 from feddg.methods.base import Client, Method
 from feddg.options import Options
 
@@ -29,8 +30,9 @@ class AM(Method):
         random, images = client.random("am"), batch.images
         if random.random() >= self.options.probability:
             return batch
-        partners = torch.from_numpy(random.permutation(len(images))).to(images.device)
-        return batch.with_images(mix_amplitudes(images, partners, images.new_tensor(random.random(len(images)))))
+        partners = upload(random.permutation(len(images)), images.device)
+        keep = upload(random.random(len(images)), images.device, images.dtype)
+        return batch.with_images(mix_amplitudes(images, partners, keep))
 
 
 METHOD = AM

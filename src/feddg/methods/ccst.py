@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from feddg.device import upload
 from feddg.methods.base import Client, Method
 from feddg.methods.style import style, with_style
 from feddg.methods.styles import foreign_styles
@@ -18,8 +19,7 @@ class CCST(Method):
         if site != 1 or (foreign := foreign_styles(client)) is None:
             return features
         # The draw past the last foreign client is the image's own, which leaves it as it is.
-        draws = torch.from_numpy(client.random("ccst").integers(len(foreign) + 1, size=len(features)))
-        draws = draws.to(features.device)
+        draws = upload(client.random("ccst").integers(len(foreign) + 1, size=len(features)), features.device)
         mean, deviation = foreign[draws.clamp_max(len(foreign) - 1), 0].unbind(dim=1)
         restyled = with_style(features, style(features.detach()), (mean, deviation))
         return torch.where((draws == len(foreign)).view(-1, 1, 1, 1), features, restyled)

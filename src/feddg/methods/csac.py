@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from feddg.data.examples import Batch
-from feddg.device import full_precision
+from feddg.device import full_precision, upload
 from feddg.message import Message
 from feddg.methods.averaging import RunningMean
 from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server
@@ -59,7 +59,7 @@ def _layers_and_features(model: BlockBackbone, images: Tensor) -> tuple[list[Ten
         projection = generator("csac", block).normal(0, width**-0.5, (_PROJECTED_CHANNELS, width))
         with full_precision(features):
             resized = functional.adaptive_avg_pool2d(features.float(), _PROJECTED_SIDE).flatten(2)
-            layers.append(resized.new_tensor(projection) @ resized)
+            layers.append(upload(projection, resized.device, resized.dtype) @ resized)
     return layers, model.pool(features)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from feddg.data.examples import Batch
+from feddg.device import upload
 from feddg.methods.base import TRAIN, Client, Method, Pass, Round
 from feddg.models.agglomerator import Agglomerator
 
@@ -14,7 +15,8 @@ _LEVEL_WEIGHTS = (0.1, 0.4, 0.6)
 
 def distillation_loss(state: Tensor, target: Tensor) -> Tensor:
     """The weighted sum of each level's mean squared error, for [B, 3, 196, 256]."""
-    return ((state - target).square().mean(dim=(0, 2, 3)) * state.new_tensor(_LEVEL_WEIGHTS)).sum()
+    weights = upload(_LEVEL_WEIGHTS, state.device, state.dtype)
+    return ((state - target).square().mean(dim=(0, 2, 3)) * weights).sum()
 
 
 class Distill(Method):

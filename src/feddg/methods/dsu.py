@@ -4,6 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from feddg.device import upload
 from feddg.methods.base import Client, Method
 from feddg.methods.style import style, with_style
 from feddg.models.base import BlockBackbone
@@ -29,8 +30,8 @@ class DSU(Method):
         random = client.random("dsu")
         if random.random() >= self.options.probability:
             return features
-        noise = torch.from_numpy(random.standard_normal((2, *features.shape[:2], 1, 1)))
-        return perturb_styles(features, noise.float().to(features.device))
+        noise = random.standard_normal((2, *features.shape[:2], 1, 1))
+        return perturb_styles(features, upload(noise, features.device, torch.float32))
 
 
 METHOD = DSU

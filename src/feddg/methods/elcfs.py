@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from feddg.data.examples import Batch
+from feddg.device import upload
 from feddg.message import Message
 from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server
 from feddg.options import Options
@@ -80,8 +81,8 @@ class ELCFS(Method):
         }
         both = batch.with_view(batch.images)
         random, bank = client.random("elcfs"), client.message.tensors[SPECTRA]
-        foreign = bank[random.integers(len(bank), size=len(both.labels))]
-        shares = batch.images.new_tensor(random.random(len(foreign)))
+        foreign = bank[upload(random.integers(len(bank), size=len(both.labels)), bank.device)]
+        shares = upload(random.random(len(foreign)), bank.device, batch.images.dtype)
         views = both.with_images(with_amplitudes(both.images, foreign, shares, self.options.window))
         logits = torch.func.functional_call(client.model, stepped, (views,))
         return Pass(done.loss + cross_entropy(logits, views.labels), done.views)

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from feddg.device import upload
 from feddg.methods.base import Client, Method
 from feddg.methods.style import style, with_style
 from feddg.models.base import BlockBackbone
@@ -21,8 +22,8 @@ class MixOptions(Options):
 
 def draw_partners(features: Tensor, alpha: float, random: np.random.Generator) -> tuple[Tensor, Tensor]:
     """A permutation of the batch, and the share [B, 1, 1, 1] that each sample keeps, from Beta(α, α)."""
-    partners = torch.from_numpy(random.permutation(len(features))).to(features.device)
-    return partners, torch.from_numpy(random.beta(alpha, alpha, (len(features), 1, 1, 1))).float().to(features.device)
+    partners = upload(random.permutation(len(features)), features.device)
+    return partners, upload(random.beta(alpha, alpha, (len(features), 1, 1, 1)), features.device, torch.float32)
 
 
 def mix_styles(features: Tensor, partners: Tensor, keep: Tensor) -> Tensor:
