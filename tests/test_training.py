@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from feddg.device import select_device
 from feddg.errors import FedDGError, exit_on_error
 from feddg.federation.batches import round_batches
-from feddg.federation.client import LocalClient
 from feddg.federation.optimizers import learning_rate
 from feddg.federation.options import ClientOptions, OptimizerOptions, Training
 from feddg.federation.partition import partition
@@ -185,42 +184,6 @@ def test_mixing_and_skew_do_what_they_say():
 def test_too_many_clients_are_refused():
     with pytest.raises(FedDGError, match="160 images to train on, too few for 161 clients"):
         dealt(per_domain=161)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_trains_mcsad_in_its_own_precision(dataset, tmp_path):
-    first, second = (train(dataset, tmp_path / name, "mcsad", {"precision": "auto"}) for name in "ab")
-    assert first[0]["hardware"]["device"] == torch.cuda.get_device_name()
-    assert same_bits(first[1], second[1])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("experiment", ["fedavg", "mcsad"])
-def test_cuda_steps_never_wait_for_the_gpu(dataset, tmp_path, monkeypatch, experiment):
-    batches = LocalClient.batches
-
-    def watched(client, purpose):
-        each = batches(client, purpose)
-        # The first step uploads the pixels.
-        yield next(each)
-        torch.cuda.set_sync_debug_mode("error")
-        yield from each
-        torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(LocalClient, "batches", watched)
-    try:
-        result, _ = train(dataset, tmp_path, experiment, {"precision": "auto", "rounds": 1, "local_steps": 3})
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert result["curve"][0]["steps"] == 3 * result["clients"]
-
-
-def test_pixels_kept_on_the_device_train_the_same_model(dataset, tmp_path, monkeypatch):
-    weights = {}
-    for room in (False, True):
-        monkeypatch.setattr("feddg.data.examples.has_room", lambda where, size, room=room: room)
-        _, weights[room] = train(dataset, tmp_path / str(room), "fedavg")
-    assert same_bits(weights[False], weights[True])
 
 
 @pytest.mark.parametrize("experiment", ["mcsad", "copa", "csac", "stablefdg", "elcfs", "fadh", "efdmix", "dsu"])

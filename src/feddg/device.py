@@ -66,6 +66,8 @@ def select_device(precision: Precision = "auto") -> Device:
     if where.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
+        # That mode would also fill every new tensor with NaN, which costs a kernel each and changes no result.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.allow_tf32 = False
     return Device(where, "bf16" if precision != "fp32" and has_bf16(where) else "fp32")
 

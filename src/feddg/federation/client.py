@@ -16,6 +16,7 @@ from feddg.data.examples import Batch, Examples
 from feddg.device import Device
 from feddg.errors import FedDGError
 from feddg.federation.batches import round_batches
+from feddg.federation.graphs import ReplayedStep, Step, is_replayable, wants_graphs
 from feddg.federation.optimizers import learning_rate, optimizer_state, restore_optimizer
 from feddg.federation.options import Training
 from feddg.message import Message
@@ -106,9 +107,12 @@ class LocalClient:
         for method in self.methods:
             method.begin(self)
         self._enter_training()
+        descend: Step = self._descend
+        if wants_graphs(self.device.where) and is_replayable(self.model, self.methods):
+            descend = ReplayedStep(descend, self.device.where)
         try:
             batches = (batch for _ in range(meta.get("effort", 1)) for batch in self.batches("train"))
-            losses = torch.stack([self._step(batch) for batch in batches])
+            losses = torch.stack([self._step(batch, descend) for batch in batches])
         finally:
             self.model.restyle = None
         self._finite(losses, "training")
@@ -133,10 +137,16 @@ class LocalClient:
             features = method.restyle(self, site, features)
         return features
 
-    def _step(self, batch: Batch) -> Tensor:
+    def _step(self, batch: Batch, descend: Step) -> Tensor:
         self.optimizer.zero_grad()
         for method in self.methods:
             batch = method.transform(self, batch)
+        loss = descend(batch)
+        self.steps += 1
+        # A GPU is asked only once a round, so that no step waits for it.
+        return self._finite(loss, "training") if self.device.where.type == "cpu" else loss
+
+    def _descend(self, batch: Batch) -> Tensor:
         leader = next((method for method in self.methods if overrides(method, "forward")), None)
         with self.device.autocast():
             done = leader.forward(self, batch, self._plain_pass) if leader else self._plain_pass(batch)
@@ -148,9 +158,7 @@ class LocalClient:
         for method in self.methods:
             method.gradients(self)
         self.optimizer.step()
-        self.steps += 1
-        # A GPU is asked only once a round, so that no step waits for it.
-        return self._finite(loss.detach(), "training") if self.device.where.type == "cpu" else loss.detach()
+        return loss.detach()
 
     def _plain_pass(self, batch: Batch) -> Pass:
         if not isinstance(self.model, BlockBackbone):

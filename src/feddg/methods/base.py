@@ -122,6 +122,8 @@ class Method:
     moves_pixels: ClassVar[bool] = False
     # The values of `parts.regions` that it can train with, if it needs parts where the backbone does not.
     regions: ClassVar[tuple[str, ...]] = ()
+    # Whether a CUDA graph can hold its part of a step: the same kernels each time, and nothing to or from the host.
+    replayable: ClassVar[bool] = False
 
     def __init__(self, options: Any) -> None:
         self.options = options

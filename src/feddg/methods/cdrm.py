@@ -5,7 +5,6 @@ from typing import Literal
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from feddg.data.examples import Batch
 from feddg.methods.base import Client, Method, Pass
@@ -23,7 +22,7 @@ class CDRMOptions(Options):
 
 def class_means(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Eq. 8: each class's mean logits, [classes, classes], and whether the class is in the batch."""
-    members = one_hot(labels, logits.shape[1]).T.to(logits)
+    members = (labels[:, None] == torch.arange(logits.shape[1], device=labels.device)).T.to(logits)
     counts = members.sum(dim=1, keepdim=True)
     return members @ logits / counts.clamp_min(1), counts[:, 0] > 0
 
@@ -48,6 +47,7 @@ class CDRM(Method):
     options_type = CDRMOptions
     requires = ("heads",)
     backbone = BlockBackbone
+    replayable = True
 
     def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor:
         teacher = head_logits(client, done.views[0].detach()).mean(dim=0)

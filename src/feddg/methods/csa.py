@@ -56,6 +56,7 @@ class CSA(Method):
     options_type = CSAOptions
     requires = ("heads",)
     backbone = BlockBackbone
+    replayable = True
 
     def notes(self) -> list[str]:
         return ["MCSAD as its released code reads"] if self.options.reading == "released" else []

@@ -19,6 +19,7 @@ class KLOptions(Options):
 class KL(Method):
     options_type = KLOptions
     requires = ("heads",)
+    replayable = True
 
     def notes(self) -> list[str]:
         return ["KL is built from MCSAD's description, with CDRM's weight and temperature"]

@@ -29,6 +29,7 @@ def supervised_contrastive_loss(features: Tensor, labels: Tensor, temperature: f
 class SupCon(Method):
     options_type = SupConOptions
     backbone = BlockBackbone
+    replayable = True
 
     def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor:
         features, labels = torch.cat(done.views), batch.labels.repeat(len(done.views))

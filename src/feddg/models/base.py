@@ -1,8 +1,10 @@
 """What the round loop and the methods may ask of a backbone."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from feddg.data.examples import Batch
@@ -23,6 +25,8 @@ class Backbone(nn.Module):
     image_size: ClassVar[int | None] = None
     # The values of `parts.regions` that it reads; none if it needs no parts cache.
     regions: ClassVar[tuple[str, ...]] = ()
+    # Whether a CUDA graph can hold its passes: pixels alone go in, and nothing goes to or from the host.
+    replayable: ClassVar[bool] = False
 
     def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
         super().__init__()
@@ -99,8 +103,15 @@ class BlockBackbone(Backbone):
 
 def imagenet_normalised(images: Tensor) -> Tensor:
     # Not by torchvision, whose import would double the start of every process that needs it for nothing else.
-    mean, deviation = upload([IMAGENET_MEAN, IMAGENET_STD], images.device, images.dtype).view(2, 3, 1, 1)
+    mean, deviation = _imagenet_style(images.device, images.dtype)
     return (images - mean) / deviation
+
+
+@cache
+@torch.inference_mode(False)
+def _imagenet_style(where: torch.device, dtype: torch.dtype) -> Tensor:
+    """Uploaded once, so that a step holds no copy from the host."""
+    return upload([IMAGENET_MEAN, IMAGENET_STD], where, dtype).view(2, 3, 1, 1)
 
 
 def backbone_type(name: str) -> type[Backbone]:

@@ -14,6 +14,7 @@ from feddg.weights.resnet import RESNET18, resnet18_weights
 
 class ResNet18(BlockBackbone):
     widths = (64, 128, 256, 512)
+    replayable = True
 
     def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
         super().__init__(options, classes)

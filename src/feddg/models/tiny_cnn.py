@@ -10,6 +10,7 @@ from feddg.models.base import BlockBackbone, imagenet_normalised
 
 class TinyCNN(BlockBackbone):
     widths = (8, 16, 16, 32)
+    replayable = True
 
     def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
         super().__init__(options, classes)
