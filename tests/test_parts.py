@@ -1,19 +1,23 @@
 """The parts cache, with a cheap stand-in for SAM. test_real_weights.py runs the real one."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from segment_anything.modeling import ImageEncoderViT, Sam, TwoWayTransformer
 from segment_anything.modeling import MaskDecoder as SamDecoder
-from segment_anything.modeling import TwoWayTransformer
 from torch.testing import assert_close
 
 from feddg.device import select_device
 from feddg.errors import FedDGError
 from feddg.parts import cache, embed, segment
 from feddg.parts.decoder import MaskDecoder
+from feddg.parts.layers import freeze
 from feddg.parts.masks import Masks, hierarchy, prompt_points
 from feddg.parts.options import PartsOptions
 from feddg.weights import hub
+from feddg.weights.networks import create_network
 
 DEVICE = select_device("fp32")
 PIXELS = np.random.default_rng(0).integers(0, 256, (14, 224, 224, 3), np.uint8)
@@ -57,6 +61,27 @@ def test_the_folded_decoder_gives_the_logits_of_sams_own():
         prompts = torch.randn(3, 2, 64, dtype=torch.float64)
         expected, _ = theirs(image, positions, prompts, no_mask, multimask_output=True)
         torch.testing.assert_close(MaskDecoder(theirs, positions)(image + no_mask, prompts), expected)
+
+
+def test_a_frozen_image_encoder_gives_the_features_of_sams_own():
+    torch.manual_seed(0)
+    # Windows that need padding, and then global attention.
+    shape = {"img_size": 20, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 3, "out_chans": 8}
+    encoder = ImageEncoderViT(**shape, use_rel_pos=True, window_size=3, global_attn_indexes=(1,))
+    images = torch.randn(2, 3, 20, 20, dtype=torch.float64, device=DEVICE.where)
+    with torch.no_grad():
+        for parameter in encoder.to(images).parameters():
+            parameter.normal_(0, 0.3)
+        expected = encoder(images)
+        freeze(encoder, DEVICE)
+        assert_close(encoder(images), expected)
+
+
+def test_one_matrix_resizes_logits_as_sam_does_in_two_steps():
+    logits = torch.randn(2, 3, 256, 256, generator=torch.Generator().manual_seed(0))
+    sam, resize = SimpleNamespace(image_encoder=SimpleNamespace(img_size=1024)), segment.resize_matrix(1024)
+    expected = Sam.postprocess_masks(sam, logits, (1024, 1024), (224, 224))
+    assert_close(resize @ logits @ resize.T, expected, atol=1e-4, rtol=0)
 
 
 def test_ten_more_images_compute_ten(segmented, tmp_path):
@@ -128,11 +153,12 @@ def test_the_papers_encoder_on_masked_images_matches_timms_own_pipeline(untraine
     from PIL import Image
     from timm.data import create_transform, resolve_data_config
 
-    encoder = embed.Encoder(untrained(PartsOptions().encoder), DEVICE)
+    name = untrained(PartsOptions().encoder)
+    encoder = embed.Encoder(name, DEVICE)
     pixels, masks = np.array(Image.fromarray(PIXELS[0, :8, :8]).resize((224, 224))), three_masks()[0]
     transform = create_transform(**resolve_data_config(encoder.config))
     images = torch.stack([transform(Image.fromarray(pixels * mask[..., None])) for mask in masks])
-    expected = encoder.network(images.to(DEVICE.where))
+    expected = create_network(name).eval().to(DEVICE.where)(images.to(DEVICE.where))
     found = encoder.masked_images(pixels, torch.from_numpy(masks).to(DEVICE.where))
     assert found.shape == (3, 256)
     assert (found - expected).norm() < 0.02 * (expected - expected.mean(dim=0)).norm()

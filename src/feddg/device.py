@@ -24,13 +24,6 @@ class Device:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.where.type, torch.bfloat16, enabled=self.precision == "bf16")
 
-    def freeze(self, network: torch.nn.Module) -> None:
-        """Ready a network for inference under `autocast`, casting its weights once and not on every pass."""
-        network.eval().requires_grad_(False).to(self.where)
-        for layer in network.modules():
-            if self.precision == "bf16" and isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
-                layer.bfloat16()
-
     def describe(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self.where) if self.where.type == "cuda" else _processor_name()
         return {"device": name, "threads": torch.get_num_threads(), "precision": self.precision}

@@ -1,5 +1,6 @@
 """The parts cache: masks and embeddings kept apart, keyed on pixels, weights and settings."""
 
+import gc
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -72,9 +73,10 @@ class PartsCache:
                     self._masks.add(masks)
                 self._embeddings.add(embeddings)
                 masks, embeddings, saved = {}, {}, time.monotonic()
-        # Training needs the memory more than it needs these models.
+        # Training needs the memory more than it needs these models. Their frozen layers refer to themselves.
         for model in ("_segment", "_embed"):
-            self.__dict__.pop(model, None)
+            if self.__dict__.pop(model, None):
+                gc.collect()
         return keys
 
     def missing(self, pixels: np.ndarray) -> list[int]:

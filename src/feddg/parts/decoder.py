@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from feddg.parts.layers import linear
+
 # Token 0 scores the masks, and token 1 draws the mask of single-mask mode.
 _MASK_TOKENS = slice(2, 5)
 
@@ -82,7 +84,5 @@ class MaskDecoder:
 
 def _upscale(layer: Any, pixels: Tensor) -> Tensor:
     """A 2x2 transposed convolution, from [P, N, C] to [P, 4N, C']. Each pixel's four children stay together."""
-    weight = layer.weight.permute(2, 3, 1, 0).flatten(0, 2)[..., None, None]
-    # As a convolution, oneDNN does it: on AMD processors at twice the rate of MKL's matrix product.
-    grown = functional.conv2d(pixels[:, None].permute(0, 3, 1, 2), weight, layer.bias.repeat(4))
-    return grown.permute(0, 2, 3, 1).reshape(len(pixels), -1, layer.out_channels)
+    weight = layer.weight.permute(2, 3, 1, 0).flatten(0, 2)
+    return linear(pixels, weight, layer.bias.repeat(4)).reshape(len(pixels), -1, layer.out_channels)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torchvision.transforms.v2.functional import center_crop, normalize
 
 from feddg.device import Device
+from feddg.parts.layers import freeze
 from feddg.parts.options import GRID, WIDTH
 from feddg.weights.networks import create_network
 
@@ -21,7 +22,7 @@ class Encoder:
     def __init__(self, name: str, device: Device) -> None:
         self.device = device
         self.network = create_network(name).to(memory_format=torch.channels_last)
-        device.freeze(self.network)
+        freeze(self.network, device)
         self.config = self.network.pretrained_cfg
 
     def masked_images(self, pixels: np.ndarray, masks: Tensor) -> Tensor:
