@@ -12,6 +12,12 @@ Numbers = dict[str, dict[str, list[float]]]
 
 # The most that each kind may differ by: a loss above 1 relatively, accuracy in points. See docs/reproducing.md.
 TOLERANCES = {"first_loss": 0.002, "second_loss": 0.04, "round_losses": 0.2, "accuracies": 25.0}
+# This run has a phase of Lion's steps before its classes, so rounding has twice as many in which to grow.
+_WIDER = {"distill without painted": {"round_losses": 0.5, "accuracies": 40.0}}
+
+
+def tolerances(run: str) -> dict[str, float]:
+    return TOLERANCES | _WIDER.get(run, {})
 
 
 def numbers_of(records: Iterable[Record]) -> Numbers:
@@ -41,7 +47,7 @@ def mismatches(found: Numbers, expected: Numbers) -> list[str]:
     return sorted(unpaired) + [
         f"{run}: {kind} are {found[run][kind]}, not {expected[run][kind]}"
         for run in sorted(found.keys() & expected.keys())
-        for kind, tolerance in TOLERANCES.items()
+        for kind, tolerance in tolerances(run).items()
         if not deviation(kind, found[run][kind], expected[run][kind]) <= tolerance
     ]
 
@@ -50,7 +56,7 @@ def largest_deviations(found: Numbers, expected: Numbers) -> str:
     runs = found.keys() & expected.keys()
     worst = {kind: max((deviation(kind, found[r][kind], expected[r][kind]), r) for r in runs) for kind in TOLERANCES}
     return "\n".join(
-        f"{kind}: {size:.2g} of {TOLERANCES[kind]:g} allowed ({run})" for kind, (size, run) in worst.items()
+        f"{kind}: {size:.2g} of {tolerances(run)[kind]:g} allowed ({run})" for kind, (size, run) in worst.items()
     )
 
 

@@ -22,3 +22,11 @@ def test_what_counts_as_a_mismatch(change, count):
 
 def test_a_missing_run_is_a_mismatch():
     assert mismatches({}, EXPECTED) == ["run is missing"]
+
+
+def test_a_wider_tolerance_holds_for_one_run_and_its_late_numbers_alone():
+    expected = dict.fromkeys(["run", "distill without painted"], EXPECTED["run"])
+    drifted = {run: numbers | {"round_losses": [0.3]} for run, numbers in expected.items()}
+    assert [line.partition(":")[0] for line in mismatches(drifted, expected)] == ["run"]
+    wrong = {run: numbers | {"first_loss": [2.02]} for run, numbers in expected.items()}
+    assert len(mismatches(wrong, expected)) == 2
