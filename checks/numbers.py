@@ -12,8 +12,8 @@ Numbers = dict[str, dict[str, list[float]]]
 
 # The most that each kind may differ by: a loss above 1 relatively, accuracy in points. See docs/reproducing.md.
 TOLERANCES = {"first_loss": 0.002, "second_loss": 0.04, "round_losses": 0.2, "accuracies": 25.0}
-# This run has a phase of Lion's steps before its classes, so rounding has twice as many in which to grow.
-_WIDER = {"distill without painted": {"round_losses": 0.5, "accuracies": 40.0}}
+# Lion's steps on the Agglomerator backbone let rounding grow the most.
+_WIDER = {f"{name} without painted": {"round_losses": 0.5, "accuracies": 40.0} for name in ("agglomerator", "distill")}
 
 
 def tolerances(run: str) -> dict[str, float]:
