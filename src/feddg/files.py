@@ -1,4 +1,4 @@
-"""Atomic writes, JSON and hashes."""
+"""Atomic writes, scratch folders, JSON and hashes."""
 
 import csv
 import hashlib
@@ -9,11 +9,15 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from feddg.errors import FedDGError
+
+_SEAL = ".hashes.json"
 
 
 def write_file(path: Path, content: bytes | str) -> None:
@@ -33,24 +37,62 @@ def write_file(path: Path, content: bytes | str) -> None:
 
 
 @contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder for the length of the block. Any that a killed process left in `parent` is deleted first."""
+    parent = parent or Path(tempfile.gettempdir())
+    parent.mkdir(parents=True, exist_ok=True)
+    for left in parent.glob(f".feddg-{'[0-9a-f]' * 32}.partial"):
+        # Its lock is held as long as its owner lives.
+        with suppress(OSError), _claimed(left):
+            pass
+    with _claimed(folder := parent / f".feddg-{uuid.uuid4().hex}.partial"):
+        # The system's temporary folder is open to all users, and these may be images.
+        folder.mkdir(0o700)
+        yield folder
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    lock = folder.with_suffix(".lock.partial")
+    with FileLock(lock, timeout=0):
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                lock.unlink()
+
+
+@contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder` if the block ends without error."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".", suffix=".partial") as scratch:
-        fresh = Path(scratch, "new")
-        fresh.mkdir()
+    with scratch_folder(folder.parent) as scratch:
+        (fresh := scratch / "new").mkdir()
         try:
             yield fresh
         except OSError as error:
             raise OSError(error.errno, error.strerror or str(error), error.filename or str(folder)) from error
         if folder.exists():
-            folder.rename(Path(scratch, "old"))
+            folder.rename(scratch / "old")
         fresh.rename(folder)
 
 
-def copy_folder(source: Path, folder: Path) -> None:
-    with building(folder) as fresh:
-        shutil.copytree(source, fresh, dirs_exist_ok=True)
+def seal(folder: Path) -> None:
+    """Store the hash of each file in `folder`, for `is_intact`."""
+    write_file(folder / _SEAL, json.dumps(_contents(folder)))
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether `folder` was sealed, and holds the same bytes as it did then."""
+    try:
+        return json.loads((folder / _SEAL).read_bytes()) == _contents(folder)
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def _contents(folder: Path) -> dict[str, str]:
+    """Hidden files do not count, since a file manager may add some."""
+    return {file.relative_to(folder).as_posix(): file_digest(file) for file in folder.rglob("[!.]*") if file.is_file()}
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -76,12 +118,15 @@ def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """CSV in which text that a spreadsheet would run as a formula starts with an apostrophe."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
-        for row in rows
+    return "".join(map(_csv_line, rows))
+
+
+def _csv_line(row: Sequence[object]) -> str:
+    # The writer quotes only the line breaks that its own terminator has, and the default has both kinds.
+    csv.writer(text := io.StringIO()).writerow(
+        f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row
     )
-    return text.getvalue()
+    return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def digest(*values: Any) -> str:

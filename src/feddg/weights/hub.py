@@ -29,6 +29,11 @@ def repository(name: str) -> str:
 
 
 def weights_file(name: str) -> Path:
+    """`name` is a model on the hub, or the path of a safetensors file."""
+    if name.endswith(".safetensors"):
+        if not (path := Path(name).expanduser()).is_file():
+            raise FedDGError(f"the weights file {name} does not exist")
+        return path
     folder = os.environ.get("FEDDG_WEIGHTS")
     if folder and (local := Path(folder, repository(name), FILE_NAME).expanduser()).is_file():
         return local
