@@ -98,11 +98,14 @@ def test_only_steps_that_vouch_for_themselves_are_replayed():
     assert not graphs.is_replayable(DerivedCNN(None, 2), [])
 
 
-def test_graphs_can_be_turned_off(monkeypatch):
-    assert graphs.wants_graphs(torch.device("cuda"))
-    assert not graphs.wants_graphs(torch.device("cpu"))
+def test_graphs_are_used_only_on_request(monkeypatch):
+    monkeypatch.delenv("FEDDG_CUDA_GRAPHS", raising=False)
+    assert not graphs.wants_graphs(torch.device("cuda"))
     monkeypatch.setenv("FEDDG_CUDA_GRAPHS", "0")
     assert not graphs.wants_graphs(torch.device("cuda"))
+    monkeypatch.setenv("FEDDG_CUDA_GRAPHS", "1")
+    assert graphs.wants_graphs(torch.device("cuda"))
+    assert not graphs.wants_graphs(torch.device("cpu"))
 
 
 def test_pixels_kept_on_the_device_train_the_same_model(dataset, tmp_path, monkeypatch):
@@ -125,6 +128,7 @@ def test_cuda_trains_mcsad_in_its_own_precision(dataset, tmp_path):
 @pytest.mark.parametrize("experiment", REPLAYED)
 def test_cuda_graphs_train_the_same_model(dataset, tmp_path, monkeypatch, experiment, backbone):
     changes = EPOCHS | {"precision": "auto", "backbone": backbone}
+    monkeypatch.setenv("FEDDG_CUDA_GRAPHS", "1")
     _, replayed = train(dataset, tmp_path / "replayed", experiment, changes)
     monkeypatch.setenv("FEDDG_CUDA_GRAPHS", "0")
     _, plain = train(dataset, tmp_path / "plain", experiment, changes)

@@ -19,7 +19,8 @@ _HOOKS_THAT_SHAPE_A_STEP = ("adapt", "begin", "transform", "restyle", "forward",
 
 
 def wants_graphs(where: torch.device) -> bool:
-    return where.type == "cuda" and os.environ.get("FEDDG_CUDA_GRAPHS") != "0"
+    """Only on request, since they have been checked against a model of a graph and never on a card."""
+    return where.type == "cuda" and os.environ.get("FEDDG_CUDA_GRAPHS") == "1"
 
 
 def is_replayable(model: Backbone, methods: Sequence[Method]) -> bool:

@@ -96,5 +96,6 @@ def try_it(
 def _start() -> None:
     require_extra("flwr", "flower")
     # As an exception, so that the processes which were started are stopped.
-    for request in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(request, lambda number, _: sys.exit(128 + number))
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
