@@ -1,5 +1,6 @@
 """The parts cache, with a cheap stand-in for SAM. test_real_weights.py runs the real one."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,17 +8,20 @@ import pytest
 import torch
 from segment_anything.modeling import ImageEncoderViT, Sam, TwoWayTransformer
 from segment_anything.modeling import MaskDecoder as SamDecoder
+from timm.layers import resample_abs_pos_embed
 from torch.testing import assert_close
 
+from feddg import meaning
 from feddg.device import select_device
 from feddg.errors import FedDGError
-from feddg.parts import cache, embed, segment
+from feddg.parts import cache, code, embed, segment
 from feddg.parts.decoder import MaskDecoder
 from feddg.parts.layers import freeze
 from feddg.parts.masks import Masks, hierarchy, prompt_points
 from feddg.parts.options import PartsOptions
-from feddg.weights import hub
+from feddg.weights.hub import read_weights
 from feddg.weights.networks import create_network
+from tests.support import ROOT
 
 DEVICE = select_device("fp32")
 PIXELS = np.random.default_rng(0).integers(0, 256, (14, 224, 224, 3), np.uint8)
@@ -44,9 +48,9 @@ def segmented(monkeypatch, encoder):
     return seen
 
 
-def open_cache(work, **options):
+def open_cache(work, version=cache.FORMAT, **options):
     return cache.PartsCache(
-        PartsOptions(**{"variant": "fast", "encoder": "timm/test_vit.r160_in1k"} | options), DEVICE, work
+        PartsOptions(**{"variant": "fast", "encoder": "timm/test_vit.r160_in1k"} | options), DEVICE, work, version
     )
 
 
@@ -164,10 +168,90 @@ def test_the_papers_encoder_on_masked_images_matches_timms_own_pipeline(untraine
     assert (found - expected).norm() < 0.02 * (expected - expected.mean(dim=0)).norm()
 
 
-def test_missing_weights_say_how_to_supply_them(monkeypatch):
-    def refuse(*_, **__):
-        raise OSError
+@pytest.mark.parametrize("regions", ["sam", "cells", "image"])
+def test_compute_gives_what_a_fill_would_and_writes_nothing(segmented, tmp_path, monkeypatch, regions):
+    store = open_cache(tmp_path / "filled", regions=regions)
+    expected = store.read(store.fill(PIXELS[:3]))
+    open_cache(tmp_path / "partly", regions=regions).fill(PIXELS[:1])
+    store, files = open_cache(tmp_path / "partly", regions=regions), set(tmp_path.rglob("*"))
+    segmented.clear()
+    assert torch.equal(store.compute(PIXELS[:2]), expected[:2])
+    monkeypatch.delattr(embed, "create_network")
+    assert torch.equal(store.compute(PIXELS[2:3]), expected[2:])
+    assert (store.segment(PIXELS[1]) is not None) == (regions == "sam")
+    assert len(segmented) == (2 if regions == "sam" else 0)
+    assert set(tmp_path.rglob("*")) == files
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    with pytest.raises(FedDGError, match=r"facebook/sam-vit-huge/model\.safetensors and set FEDDG_WEIGHTS"):
-        hub.weights_file("facebook/sam-vit-huge")
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Changes the source that the keys are made from."""
+
+    def forget():
+        for cached in (meaning._top_level, code.masks_code, code.embeddings_code):
+            cached.cache_clear()
+
+    def replace(file, old, new):
+        text = (copy / file).read_text()
+        assert old in text
+        (copy / file).write_text(text.replace(old, new))
+        forget()
+
+    copy = shutil.copytree(ROOT / "src/feddg", tmp_path / "src/feddg")
+    monkeypatch.setattr(meaning, "_SOURCE", copy.parent)
+    yield replace
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "stale"),
+    [
+        ("parts/segment.py", "# The decoder stays", "# It stays", None),
+        ("parts/embed.py", "The approximation", "An approximation", None),
+        ("data/images.py", "MAX_PIXELS = ", "MAX_PIXELS = 1 + ", None),
+        ("parts/embed.py", "clamp_min(1e-6)", "clamp_min(1e-3)", "embeddings"),
+        ("weights/networks.py", '"bicubic"', '"bilinear"', "embeddings"),
+        ("parts/options.py", "WIDTH = 256", "WIDTH = 128", "embeddings"),
+        ("parts/decoder.py", "slice(2, 5)", "slice(1, 4)", "masks"),
+        ("weights/sam.py", "123.675", "123.0", "masks"),
+        ("data/images.py", "Resampling.BILINEAR", "Resampling.BICUBIC", "masks"),
+    ],
+)
+def test_an_edit_makes_stale_just_what_it_could_change(segmented, edit, tmp_path, file, old, new, stale):
+    open_cache(tmp_path).fill(PIXELS[:1])
+    edit(file, old, new)
+    assert open_cache(tmp_path).missing(PIXELS[:1]) == ([0] if stale else [])
+    open_cache(tmp_path).fill(PIXELS[:1])
+    assert len(segmented) == (2 if stale == "masks" else 1)
+
+
+def test_masks_of_version_1_serve_only_the_code_that_made_them(segmented, edit, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "VERSION_1_MASKS_CODE", code.masks_code())
+    open_cache(tmp_path, version=1).fill(PIXELS[:1])
+    assert open_cache(tmp_path).missing(PIXELS[:1]) == [0]
+    open_cache(tmp_path).fill(PIXELS[:1])
+    assert len(segmented) == 1
+    edit("parts/decoder.py", "slice(2, 5)", "slice(1, 4)")
+    open_cache(tmp_path).fill(PIXELS[:1])
+    assert len(segmented) == 2
+
+
+def test_a_newer_version_is_refused(tmp_path):
+    with pytest.raises(FedDGError, match="newer feddg"):
+        open_cache(tmp_path, version=cache.FORMAT + 1)
+
+
+@pytest.mark.slow
+def test_dinov2s_positions_are_resized_as_its_reference_does_and_in_version_1_as_timm_does():
+    name = "facebook/dinov2-small"
+    stored = read_weights(name)["embeddings.position_embeddings"]
+    square = stored[:, 1:].reshape(1, 37, 37, 384).permute(0, 3, 1, 2)
+    patches = torch.nn.functional.interpolate(square, size=(16, 16), mode="bicubic", align_corners=False)
+    expected = {
+        2: torch.cat([stored[:, :1], patches.permute(0, 2, 3, 1).reshape(1, 256, 384)], dim=1),
+        1: resample_abs_pos_embed(stored, [16, 16], num_prefix_tokens=1),
+    }
+    assert not torch.allclose(*expected.values(), atol=1e-3)
+    for version, positions in expected.items():
+        embedder = embed.Embedder(PartsOptions(encoder=name), DEVICE, version)
+        assert torch.equal(embedder.encoder.network.pos_embed.cpu(), positions)

@@ -40,15 +40,36 @@ def test_a_split_still_fits_its_data_set(stored):
     assert dataset.pixels(16).shape == (12, 16, 16, 3)
 
 
-def test_a_parts_cache_is_found_and_read(stored, monkeypatch):
-    """Its one image has masks of 56, 14 and 28 rows, whose vectors are all 0, 1 and 2."""
-    options, pixels = PartsOptions(variant="fast", prompts=1), np.zeros((1, 224, 224, 3), np.uint8)
+BLACK = np.zeros((1, 224, 224, 3), np.uint8)
+
+
+@pytest.fixture
+def open_parts(stored, monkeypatch):
+    options = PartsOptions(variant="fast", prompts=1)
     # Only the hash of the weights enters a key, so their names stand in for them.
     for name in frozen_weights(options):
         (stored / name).mkdir(parents=True)
         (stored / name / "model.safetensors").write_text(name)
     monkeypatch.setenv("FEDDG_WEIGHTS", str(stored))
-    cache = PartsCache(options, select_device("fp32"), stored)
-    assert cache.missing(pixels) == []
-    assert cache.read([image_key(pixels[0])])[0, :, 0, 0].tolist() == [1, 2, 0]
-    assert cache.masks(image_key(pixels[0])).areas.tolist() == [56 * 56, 14 * 56, 28 * 56]
+    return lambda version: PartsCache(options, select_device("fp32"), stored, version)
+
+
+def assert_holds_the_sample(cache):
+    """Its one image has masks of 56, 14 and 28 rows, whose vectors are all 0, 1 and 2."""
+    assert cache.missing(BLACK) == []
+    assert cache.read([image_key(BLACK[0])])[0, :, 0, 0].tolist() == [1, 2, 0]
+    assert cache.compute(BLACK)[0, :, 0, 0].tolist() == [1, 2, 0]
+    assert cache.masks(image_key(BLACK[0])).areas.tolist() == [56 * 56, 14 * 56, 28 * 56]
+
+
+def test_a_parts_cache_is_found_and_read(open_parts):
+    assert_holds_the_sample(open_parts(1))
+    assert open_parts(2).missing(BLACK) == [0]
+
+
+def test_a_parts_cache_of_version_2_is_found_and_read_by_the_code_that_made_it(open_parts, stored, monkeypatch):
+    shutil.rmtree(stored / "parts")
+    shutil.copytree(ROOT / "tests/stored/2/parts", stored / "parts")
+    monkeypatch.setattr("feddg.parts.cache.masks_code", lambda: "masks")
+    monkeypatch.setattr("feddg.parts.cache.embeddings_code", lambda: "embeddings")
+    assert_holds_the_sample(open_parts(2))

@@ -1,4 +1,4 @@
-"""The parts cache: masks and embeddings kept apart, keyed on pixels, weights and settings."""
+"""The parts cache: masks and embeddings kept apart, keyed on pixels, weights, settings and code."""
 
 import gc
 import hashlib
@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from feddg.device import Device
+from feddg.errors import FedDGError
 from feddg.files import digest
+from feddg.parts.code import VERSION_1_MASKS_CODE, embeddings_code, masks_code
 from feddg.parts.masks import Masks, hierarchy
 from feddg.parts.options import LEVELS, PartsOptions
 from feddg.parts.shards import Entry, Shards
 from feddg.progress import progress, say
 from feddg.weights.hub import SAM_WEIGHTS, weights_digest
 
-# No source code enters a key. Raise this with any change to what is computed or stored.
-FORMAT = 1
+# A model trained on parts of one version needs that version's for good. So raise this, and keep the old computation,
+# when a release changes what is computed.
+FORMAT = 2
+_RECENT_MASKS = 32
 _SHARD_IMAGES = 32
 _SHARD_SECONDS = 30
 
@@ -35,17 +39,29 @@ def frozen_weights(options: PartsOptions) -> list[str]:
 
 
 class PartsCache:
-    def __init__(self, options: PartsOptions, device: Device, work: Path) -> None:
+    def __init__(self, options: PartsOptions, device: Device, work: Path, version: int = FORMAT) -> None:
+        """Version 1 has its own folder, no code in its keys, and antialiases DINOv2's position embeddings."""
+        if version not in range(1, FORMAT + 1):
+            raise FedDGError(f"parts of version {version} are from a newer feddg: upgrade to use them")
         self.options = options
         self.device = device
-        folder = work / "parts" / f"v{FORMAT}"
+        self.version = version
+        folder = work / "parts" / f"v{version}"
         encoder, *sam = (weights_digest(name) for name in frozen_weights(options))
-        masks_key = digest(sam, options.variant, options.prompts, device.precision)[:16] if sam else None
-        self.key = digest(encoder, options.regions, masks_key, device.precision)[:16]
-        self._masks = Shards(folder / f"masks-{masks_key}", ("bits", "shape", "index")) if sam else None
+        masks_key, self._masks = None, None
+        if sam:
+            masks_key = digest(sam, options.variant, options.prompts, device.precision)[:16]
+            # SAM is the costly half, so its masks of version 1 serve as long as its code means the same.
+            same = [work / "parts/v1" / f"masks-{masks_key}"] if masks_code() == VERSION_1_MASKS_CODE else []
+            if version > 1:
+                masks_key = digest(masks_key, masks_code())[:16]
+            self._masks = Shards(folder / f"masks-{masks_key}", ("bits", "shape", "index"), same if version > 1 else [])
+        code = [embeddings_code()] if version > 1 else []
+        self.key = digest(encoder, options.regions, masks_key, device.precision, *code)[:16]
         self._embeddings = Shards(
             folder / f"embeddings-{self.key}", ("vectors", "index", "areas") if sam else ("vectors",)
         )
+        self._recent_masks: dict[str, Entry] = {}
 
     def fill(self, pixels: np.ndarray, rows: Iterable[int] | None = None) -> list[str]:
         """Compute what is missing for `rows` of uint8 [N, 224, 224, 3], and return their keys."""
@@ -79,6 +95,27 @@ class PartsCache:
                 gc.collect()
         return keys
 
+    def compute(self, pixels: np.ndarray) -> Tensor:
+        """What `read(fill(pixels))` gives, but nothing is written, and the frozen models stay loaded."""
+        states = []
+        for image in pixels:
+            key = image_key(image)
+            entry = self._embeddings[key] if key in self._embeddings else self._embed(image, self.segment(image))
+            states.append(self._state(entry))
+        return torch.from_numpy(np.stack(states))
+
+    def segment(self, pixels: np.ndarray) -> Masks | None:
+        """The masks of uint8 [224, 224, 3], if these parts have any. Nothing is written."""
+        key = image_key(pixels)
+        if self._masks is None or key in self._masks:
+            return self.masks(key)
+        # A figure asks for an image's state, and then for its masks.
+        if key not in self._recent_masks:
+            if len(self._recent_masks) == _RECENT_MASKS:
+                del self._recent_masks[next(iter(self._recent_masks))]
+            self._recent_masks[key] = self._segment(pixels).pack()
+        return Masks.unpack(self._recent_masks[key])
+
     def missing(self, pixels: np.ndarray) -> list[int]:
         return [row for row in range(len(pixels)) if not self._has(image_key(pixels[row]))]
 
@@ -107,20 +144,9 @@ class PartsCache:
 
     @cached_property
     def _embed(self) -> Callable[[np.ndarray, Masks | None], Entry]:
-        from feddg.parts.embed import Encoder
+        from feddg.parts.embed import Embedder
 
-        encoder = Encoder(self.options.encoder, self.device)
-
-        @torch.inference_mode()
-        def embed(pixels: np.ndarray, masks: Masks | None) -> Entry:
-            if masks is None:
-                vectors = encoder.cells(pixels) if self.options.regions == "cells" else encoder.whole(pixels)
-                return {"vectors": vectors.half().cpu().numpy()}
-            by_mask = encoder.masked_images if self.options.variant == "exact" else encoder.under_masks
-            vectors = by_mask(pixels, torch.from_numpy(masks.distinct).to(self.device.where))
-            return {"vectors": vectors.half().cpu().numpy(), "index": masks.index, "areas": masks.areas}
-
-        return embed
+        return Embedder(self.options, self.device, self.version)
 
 
 def _forecast(images: int, seconds_each: float, entries: list[Entry]) -> None:

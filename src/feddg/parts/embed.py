@@ -10,18 +10,38 @@ from torchvision.transforms.v2.functional import center_crop, normalize
 
 from feddg.device import Device
 from feddg.parts.layers import freeze
-from feddg.parts.options import GRID, WIDTH
+from feddg.parts.masks import Masks
+from feddg.parts.options import GRID, WIDTH, PartsOptions
+from feddg.parts.shards import Entry
 from feddg.weights.networks import create_network
 
 _MASKED_IMAGES_AT_ONCE = 8
 
 
+class Embedder:
+    """Makes one image's entry in the cache."""
+
+    def __init__(self, options: PartsOptions, device: Device, version: int) -> None:
+        self.options = options
+        self.encoder = Encoder(options.encoder, device, smooth_positions=version == 1)
+
+    @torch.inference_mode()
+    def __call__(self, pixels: np.ndarray, masks: Masks | None) -> Entry:
+        encoder = self.encoder
+        if masks is None:
+            vectors = encoder.cells(pixels) if self.options.regions == "cells" else encoder.whole(pixels)
+            return {"vectors": vectors.half().cpu().numpy()}
+        by_mask = encoder.masked_images if self.options.variant == "exact" else encoder.under_masks
+        vectors = by_mask(pixels, torch.from_numpy(masks.distinct).to(encoder.device.where))
+        return {"vectors": vectors.half().cpu().numpy(), "index": masks.index, "areas": masks.areas}
+
+
 class Encoder:
     """Every method takes one image, uint8 [224, 224, 3], so a vector never depends on other images."""
 
-    def __init__(self, name: str, device: Device) -> None:
+    def __init__(self, name: str, device: Device, *, smooth_positions: bool = False) -> None:
         self.device = device
-        self.network = create_network(name).to(memory_format=torch.channels_last)
+        self.network = create_network(name, smooth_positions=smooth_positions).to(memory_format=torch.channels_last)
         freeze(self.network, device)
         self.config = self.network.pretrained_cfg
 

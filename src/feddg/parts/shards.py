@@ -1,6 +1,7 @@
 """A folder of immutable, memory-mapped shards, each named by the hash of its bytes."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,12 @@ Entry = dict[str, np.ndarray]
 class Shards:
     """Entries of named arrays, by key. Several processes may add to one folder at once."""
 
-    def __init__(self, folder: Path, fields: tuple[str, ...]) -> None:
+    def __init__(self, folder: Path, fields: tuple[str, ...], also: Sequence[Path] = ()) -> None:
+        """Entries in the folders `also` are read too."""
         self.folder = folder
         self.fields = fields
         self._shard_of: dict[str, Path] = {}
-        for shard in sorted(folder.glob("*.safetensors")):
+        for shard in sorted(shard for each in (folder, *also) for shard in each.glob("*.safetensors")):
             if file_digest(shard) != shard.stem:
                 say(f"The parts shard {shard} is damaged. Its images will be computed again.")
                 shard.unlink(missing_ok=True)

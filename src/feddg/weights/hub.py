@@ -1,5 +1,6 @@
 """Finds a model's safetensors file, in FEDDG_WEIGHTS or on Hugging Face."""
 
+import errno
 import math
 import os
 import re
@@ -17,7 +18,13 @@ from feddg.files import file_digest
 PINNED = {
     "microsoft/resnet-18": "65a5785d9156231087c481e0c7dd33a5ff6f7e3e",
     "facebook/sam-vit-base": "70c1a07f894ebb5b307fd9eaaee97b9dfc16068f",
+    "facebook/sam-vit-large": "6851e0441005b0fb96f2cc4dfac472f3d1b14af1",
+    "facebook/sam-vit-huge": "87aecf0df4ce6b30cd7de76e87673c49644bdf67",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/mobilenetv1_100.ra4_e3600_r224_in1k": "6e88b523abded44469eafcd52f7832d5e0300b1b",
 }
 SAM_WEIGHTS = {"vit_b": "facebook/sam-vit-base", "vit_l": "facebook/sam-vit-large", "vit_h": "facebook/sam-vit-huge"}
 FILE_NAME = "model.safetensors"
@@ -86,6 +93,25 @@ def _download(name: str) -> Path:
         return Path(hf_hub_download(model, FILE_NAME, revision=revision or PINNED.get(model)))
     except Exception as error:  # The hub passes on its HTTP client's errors, whose types vary by version.
         raise FedDGError(
-            f"cannot download the weights of {model} from Hugging Face ({type(error).__name__}). "
+            f"cannot download the weights of {model} from Hugging Face: {_cause(error)}. "
             f"To use a local copy, save it as DIR/{model}/{FILE_NAME} and set FEDDG_WEIGHTS=DIR"
         ) from error
+
+
+def _cause(error: BaseException) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set, and they are not in its cache"
+    # The hub wraps the server's answer in errors of its own.
+    while not (status := getattr(getattr(error, "response", None), "status_code", None)) and error.__cause__:
+        error = error.__cause__
+    if status == 429:
+        return "it is limiting requests (429). Try again in a few minutes, or set HF_TOKEN for a higher limit"
+    if status in (401, 403):
+        return f"access is refused ({status}). Check the name, and set HF_TOKEN if the model is private or gated"
+    if status == 404:
+        return f"it has no such model, revision or {FILE_NAME} (404)"
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return f"there is no space left in {constants.HF_HUB_CACHE}"
+    return f"{constants.ENDPOINT} answered {status}" if status else f"{type(error).__name__} from {constants.ENDPOINT}"

@@ -5,8 +5,8 @@ from typing import Any
 import timm
 import torch
 from safetensors import SafetensorError
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor
+from torch.nn import functional
 
 from feddg.errors import FedDGError
 from feddg.weights.hub import load_strictly, read_weights, repository, weights_file
@@ -39,8 +39,8 @@ def timm_name(name: str) -> str:
     return architecture
 
 
-def create_network(name: str, *, pretrained: bool = True) -> Any:
-    """Its `pretrained_cfg` holds the preprocessing."""
+def create_network(name: str, *, pretrained: bool = True, smooth_positions: bool = False) -> Any:
+    """Its `pretrained_cfg` holds the preprocessing. `smooth_positions` gives the DINOv2 of parts of version 1."""
     architecture = timm_name(name)
     arguments: dict[str, Any] = {"num_classes": 0}
     overlay: dict[str, Any] = {}
@@ -55,18 +55,28 @@ def create_network(name: str, *, pretrained: bool = True) -> Any:
             raise FedDGError(f"{overlay['file']} does not hold the weights of {name}") from error
     network: Any = timm.create_model(architecture, pretrained_cfg_overlay=overlay, **arguments)
     if pretrained:
-        is_resnet = repository(name) == RESNET18
-        tensors = resnet18_weights() if is_resnet else _dinov2_weights(name, network.patch_embed.grid_size)
+        if repository(name) == RESNET18:
+            tensors = resnet18_weights()
+        else:
+            tensors = _dinov2_weights(name, network.patch_embed.grid_size, smooth_positions)
         load_strictly(network, tensors, name)
     return network
 
 
-def _dinov2_weights(name: str, grid: tuple[int, int]) -> dict[str, Tensor]:
+def _dinov2_weights(name: str, grid: tuple[int, int], smooth_positions: bool) -> dict[str, Tensor]:
     tensors = read_weights(name, _DINOV2_RENAMES)
     tensors.pop("mask_token", None)
     for key in [key for key in tensors if ".query." in key]:
         projections = [tensors.pop(key.replace("query", role)) for role in ("query", "key", "value")]
         tensors[key.replace("query", "qkv")] = torch.cat(projections)
     if "pos_embed" in tensors:
-        tensors["pos_embed"] = resample_abs_pos_embed(tensors["pos_embed"], list(grid), num_prefix_tokens=1)
+        tensors["pos_embed"] = _resized_positions(tensors["pos_embed"], grid, smooth_positions)
     return tensors
+
+
+def _resized_positions(positions: Tensor, grid: tuple[int, int], antialias: bool) -> Tensor:
+    """From [1, 1 + side², C]. DINOv2's own code resizes them bicubically and, unlike timm, does not antialias."""
+    side = round((positions.shape[1] - 1) ** 0.5)
+    patches = positions[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    resized = functional.interpolate(patches, grid, mode="bicubic", antialias=antialias)
+    return torch.cat([positions[:, :1], resized.flatten(2).mT], dim=1)
