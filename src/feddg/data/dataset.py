@@ -10,7 +10,7 @@ import numpy as np
 from feddg.errors import FedDGError
 from feddg.files import digest, read_versioned
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.jsonl"
 SUMMARY = "dataset.json"
 
@@ -21,8 +21,14 @@ class Item:
     domain: str
     label: str
     sha256: str
-    # train, crossval or test, where the data comes with a split of its own
+    # train, crossval or test in a benchmark's published split, which is used on request
     published: str | None = None
+    # The hash of the decoded picture, where `sha256` is that of the file.
+    picture: str | None = None
+    # A patient or scene of its domain, whose images stay on one side of a split.
+    group: str | None = None
+    # train, validation or test in the user's own split, which is always obeyed
+    side: str | None = None
 
 
 def pixels_name(size: int) -> str:
@@ -40,6 +46,9 @@ class Dataset:
         self.domains: list[str] = summary["domains"]
         self.skipped: list[str] = summary["skipped"]
         self.truncated: list[str] = summary["truncated"]
+        self.warnings: list[str] = summary.get("warnings", [])
+        self.decoding: int = summary.get("decoding", 1)
+        self._differs_from_rule_1: bool = summary.get("differs_from_rule_1", False)
 
     @cached_property
     def items(self) -> list[Item]:
@@ -53,8 +62,9 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """Of contents, domains and labels. File names do not count."""
-        return digest([[item.domain, item.label, item.sha256] for item in self.items])
+        """Of contents, domains and labels. File names do not count, nor a decoding rule that changes no pixel."""
+        contents = [[item.domain, item.label, item.sha256] for item in self.items]
+        return digest(contents, self.decoding) if self._differs_from_rule_1 else digest(contents)
 
     def pixels(self, size: int) -> np.ndarray:
         """uint8 [N, size, size, 3], memory-mapped."""

@@ -3,67 +3,95 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from PIL import Image
 
 from feddg.data.dataset import FORMAT, MANIFEST, SUMMARY, Dataset, Item, pixels_name
-from feddg.data.images import UnreadableImage, decode, to_square
+from feddg.data.images import DECODING, Decoded, UnreadableImage, decode_in_detail, picture_hash, to_square
+from feddg.data.notes import Notes
 from feddg.data.scan import Found, Listing
+from feddg.data.weaknesses import weaknesses
 from feddg.errors import FedDGError
-from feddg.files import building, file_digest, write_json
+from feddg.files import building, file_digest, write_file, write_json
 from feddg.progress import progress, say
 
 
 def ingest(
-    name: str, listing: Listing, sizes: Iterable[int], folder: Path, *, skip_unreadable: bool = False
+    name: str,
+    listing: Listing,
+    sizes: Iterable[int],
+    folder: Path,
+    *,
+    skip_unreadable: bool = False,
+    decoding: int = DECODING,
 ) -> Dataset:
-    skipped: list[str] = []
-    truncated: list[str] = []
-    classes: set[str] = set()
-    domains: set[str] = set()
-    for remark in listing.remarks:
-        say(remark)
+    """Prints the data set's warnings."""
+    notes, items = Notes(), []
+    images = read_images(in_manifest_order(listing), skip_unreadable=skip_unreadable, decoding=decoding, notes=notes)
     with building(folder) as fresh, ExitStack() as files:
-        manifest = files.enter_context((fresh / MANIFEST).open("w", encoding="utf-8"))
         stores = {size: files.enter_context((fresh / pixels_name(size)).open("wb")) for size in set(sizes)}
-        for found, image in read_images(listing, truncated):
-            if isinstance(image, UnreadableImage):
-                if not skip_unreadable:
-                    raise FedDGError(
-                        f"cannot read the image {found.path}: {image.cause}. Mend it, or leave such images out with "
-                        "--skip-unreadable (skip_unreadable in params.yaml). `feddg check` lists them all"
-                    )
-                say(f"Skipping {found.path}: {image.cause}")
-                skipped.append(found.path)
-                continue
+        for found, image in images:
             for size, store in stores.items():
                 store.write(to_square(image, size).tobytes())
-            item = Item(found.path, found.domain, found.label, file_digest(found.file), found.published)
-            manifest.write(json.dumps(asdict(item), ensure_ascii=False) + "\n")
-            classes.add(found.label)
-            domains.add(found.domain)
-        if not classes:
+            items.append(item_of(found, image))
+        warnings = [*notes.warnings(), *map(str, weaknesses(items))]
+        for warning in warnings:
+            say(f"warning: {warning}")
+        if not items:
             raise FedDGError(f"none of the images of {name} can be read")
-        summary = {"name": name, "classes": sorted(classes), "domains": sorted(domains)}
-        write_json(fresh / SUMMARY, {"format": FORMAT, **summary, "skipped": skipped, "truncated": truncated})
+        write_file(fresh / MANIFEST, "".join(json.dumps(asdict(item), ensure_ascii=False) + "\n" for item in items))
+        summary = {
+            "format": FORMAT,
+            "name": name,
+            "classes": sorted({item.label for item in items}),
+            "domains": sorted({item.domain for item in items}),
+            "skipped": notes.skipped,
+            "truncated": notes.truncated,
+            "warnings": warnings,
+            "decoding": decoding,
+            "differs_from_rule_1": notes.differs_from_rule_1,
+        }
+        write_json(fresh / SUMMARY, summary)
     return Dataset(folder)
 
 
-def read_images(listing: Listing, truncated: list[str]) -> Iterator[tuple[Found, Image.Image | UnreadableImage]]:
-    """In the manifest's order. Truncated images that are kept are added to `truncated`."""
-    ordered = sorted(listing.images, key=lambda found: (found.domain, found.label, found.path))
-    for found in progress(ordered, "images", unit="image"):
-        image = _try_decode(found.file, allow_truncated=False)
-        if isinstance(image, UnreadableImage) and listing.keep_truncated:
-            image = _try_decode(found.file, allow_truncated=True)
-            truncated.append(found.path)
-        yield found, image
+def in_manifest_order(listing: Listing) -> Listing:
+    return replace(listing, images=sorted(listing.images, key=lambda found: (found.domain, found.label, found.path)))
 
 
-def _try_decode(file: Path, *, allow_truncated: bool) -> Image.Image | UnreadableImage:
+def item_of(found: Found, image: Image.Image) -> Item:
+    content, picture = file_digest(found.file), picture_hash(image)
+    return Item(found.path, found.domain, found.label, content, found.published, picture, found.group, found.side)
+
+
+def read_images(
+    listing: Listing, *, skip_unreadable: bool = False, decoding: int = DECODING, notes: Notes
+) -> Iterator[tuple[Found, Image.Image]]:
+    """One at a time, in the listing's order."""
+    notes.begin(listing)
+    for found in progress(listing.images, "images", unit="image"):
+        try:
+            decoded = _decode(found, listing.keep_truncated, decoding, notes)
+        except UnreadableImage as error:
+            if not skip_unreadable:
+                raise FedDGError(
+                    f"cannot read the image {found.path}: {error.cause}. Mend it, or leave such images out with "
+                    "--skip-unreadable (skip_unreadable in params.yaml). `feddg check` lists them all"
+                ) from error
+            notes.skip(found, error.cause)
+            continue
+        notes.read(found, decoded)
+        yield found, decoded.image
+
+
+def _decode(found: Found, keep_truncated: bool, decoding: int, notes: Notes) -> Decoded:
     try:
-        return decode(file, allow_truncated=allow_truncated)
-    except UnreadableImage as error:
-        return error
+        return decode_in_detail(found.file, decoding=decoding)
+    except UnreadableImage:
+        if not keep_truncated:
+            raise
+    decoded = decode_in_detail(found.file, decoding=decoding, allow_truncated=True)
+    notes.truncated.append(found.path)
+    return decoded

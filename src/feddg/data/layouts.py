@@ -5,7 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from feddg.data.benchmarks import Benchmark
-from feddg.data.scan import Found, Listing, image_files, subfolders
+from feddg.data.remarks import printable
+from feddg.data.scan import Found, Listing, image_files, passed_over, sort_files, subfolders
 from feddg.errors import FedDGError
 
 _SEARCH_DEPTH = 4
@@ -28,9 +29,11 @@ def list_benchmark(benchmark: Benchmark, folder: Path, lists: Path | None = None
     listed = _published_lists([folder, *([lists] if lists else [])])
     labels = {simplified(name): name for name in benchmark.classes}
     labels |= {str(number): name for number, name in enumerate(benchmark.classes)}
-    images = []
+    images, others = [], []
     for domain, domain_folder in _domains(benchmark, roots[0]).items():
-        for file in image_files(domain_folder):
+        files, rest = sort_files(domain_folder)
+        others += [file.relative_to(roots[0]) for file in rest]
+        for file in files:
             *above, class_folder, name = ("", *file.relative_to(domain_folder).parts)
             part = above[-1].lower() if above else ""
             # VLCS's `full` repeats its train and crossval.
@@ -40,14 +43,14 @@ def list_benchmark(benchmark: Benchmark, folder: Path, lists: Path | None = None
                 raise FedDGError(f"{file} is in no class folder of {benchmark.name}")
             original = re.sub(r"~.*(?=\.)", "", name)
             published = part if part in _PUBLISHED_PARTS else listed.get(f"{domain}/{label}/{original}")
-            images.append(Found(file, file.relative_to(roots[0]).as_posix(), domain, label, published))
+            images.append(Found(file, printable(file.relative_to(roots[0]).as_posix()), domain, label, published))
     counts = Counter(found.domain for found in images)
     for domain, expected in benchmark.counts.items():
         if counts[domain] != expected:
             raise FedDGError(
                 f"{roots[0]} has {counts[domain]:,} images of {domain}, where {benchmark.name} has {expected:,}"
             )
-    return Listing(images, keep_truncated=True)
+    return Listing(images, passed_over(others), keep_truncated=True)
 
 
 def is_benchmark(benchmark: Benchmark, folder: Path) -> bool:

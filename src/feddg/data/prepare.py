@@ -20,9 +20,10 @@ def prepare_data(
     skip_unreadable: bool = False,
 ) -> Dataset:
     """Without a path, the built-in data set of that name."""
-    listing = (
-        open_data(Path(path), work).listing if path else list_built_in(name, work, published_split=published_split)
-    )
+    if path:
+        listing = open_data(Path(path), work, published_split=published_split).listing
+    else:
+        listing = list_built_in(name, work, published_split=published_split)
     dataset = ingest(name, listing, sizes, folder, skip_unreadable=skip_unreadable)
-    check_runnable(dataset, warn=path is not None)
+    check_runnable(dataset)
     return dataset

@@ -1,27 +1,32 @@
-"""Finds the images in folders of `<domain>/<class>/<image>`, passing over litter."""
+"""Lists the images in folders, and accounts for every other file but litter."""
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from feddg.data.images import SUFFIXES
+from feddg.data.folders import place_images
+from feddg.data.remarks import counted, printable, some
+from feddg.data.signatures import is_picture
 from feddg.errors import FedDGError
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "ehthumbs.db", "@eadir", "$recycle.bin", "icon\r"}
 _LITTER |= {"system volume information", "lost+found"}
-# Pictures that the decoder cannot read. They are listed, so that they stop a run and do not vanish from it.
-_OTHER_PICTURES = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".ppm", ".pgm"}
 
 
 @dataclass(frozen=True)
 class Found:
+    """An image that is yet to be read. The other fields become those of its `Item`."""
+
     file: Path
     path: str
     domain: str
     label: str
     published: str | None = None
+    group: str | None = None
+    side: str | None = None
 
 
 @dataclass
@@ -38,47 +43,82 @@ def is_litter(name: str) -> bool:
 
 def clean_name(name: str) -> str:
     """One spelling for a name that macOS and other systems store differently."""
-    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", printable(name))
 
 
 def subfolders(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not is_litter(entry.name) and entry.is_dir())
 
 
-def image_files(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """At any depth, in order of name. Links are followed, short of a loop."""
-    if (real := folder.resolve()) in _above:
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: clean_name(entry.name)):
-        if is_litter(entry.name):
-            continue
-        if entry.is_dir():
-            yield from image_files(Path(entry), _above | {real})
-        elif Path(entry).suffix.lower() in SUFFIXES | _OTHER_PICTURES:
-            yield Path(entry)
+def sort_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The images and the other files, at any depth, in order of name."""
+    images: list[Path] = []
+    others: list[Path] = []
+    for file in _files(folder):
+        (images if is_picture(file) else others).append(file)
+    return images, others
+
+
+def image_files(folder: Path) -> list[Path]:
+    return sort_files(folder)[0]
+
+
+def passed_over(others: Sequence[Path]) -> list[str]:
+    """The remark, if any, on files that are not images."""
+    if not others:
+        return []
+    kinds = Counter(printable(file.suffix.lower()) or "without a suffix" for file in others)
+    tally = some([f"{count:,} {kind}" for kind, count in kinds.most_common()], most=5)
+    names = some([printable(file.as_posix()) for file in others], most=5)
+    return [f"{counted(len(others), 'file')} passed over, being no image that feddg knows ({tally}): {names}"]
 
 
 def scan_folder(folder: Path, *, one_site: bool = False) -> Listing:
-    """The last two folders above each image are its domain and class. With `one_site`, the class alone may do."""
-    files = {file: tuple(map(clean_name, file.relative_to(folder).parts)) for file in image_files(folder)}
-    if not files:
-        raise FedDGError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
-    depths = [len(parts) for parts in files.values()]
-    depth = max(set(depths), key=lambda depth: (depths.count(depth), depth))
-    if depth < (2 if one_site else 3):
-        layout = "<class>/<image>" if one_site else "<domain>/<class>/<image>, with two domains or more"
-        raise FedDGError(f"{folder} is not laid out as {layout}: it has {'/'.join(next(iter(files.values())))}")
-    example = next(parts for parts in files.values() if len(parts) == depth)
-    wrapper = example[: max(depth - 3, 0)]
-    images, stray = [], []
-    for file, parts in files.items():
-        if len(parts) <= len(wrapper) + 1:
-            stray.append("/".join(parts))
-        elif len(parts) != depth or parts[: len(wrapper)] != wrapper:
-            raise FedDGError(
-                f"in {folder}, {'/'.join(parts)} and {'/'.join(example)} do not fit one <domain>/<class>/<image> layout"
-            )
-        else:
-            domain = parts[-3] if depth > 2 else clean_name(folder.resolve().name)
-            images.append(Found(file, "/".join(parts[len(wrapper) :]), domain, parts[-2]))
-    return Listing(images, [f"{path} is in no class folder, and is left out" for path in stray])
+    """With `one_site`, `<class>/<image>` will do."""
+    images, others = ([file.relative_to(folder) for file in files] for files in sort_files(folder))
+    if not images:
+        raise FedDGError(". ".join([f"{folder} holds no images", *passed_over(others)]))
+    paths = [tuple(map(clean_name, image.parts)) for image in images]
+    remarks = [*passed_over(others), *_imageless_folders(images, others)]
+    try:
+        places, doubts = place_images(paths, clean_name(folder.resolve().name), one_site=one_site)
+    except FedDGError as error:
+        raise FedDGError(". ".join([f"in {folder}, {error}", *remarks])) from error
+    found = [
+        Found(folder / image, place.path, place.domain, place.label, group=place.group, side=place.side)
+        for image, path in zip(images, paths, strict=True)
+        if (place := places.get(path))
+    ]
+    return Listing(found, remarks + doubts)
+
+
+def list_unlabelled(paths: Sequence[Path]) -> Listing:
+    """Files as given, and the images at any depth in folders, in the order given."""
+    if missing := next((path for path in paths if not path.exists()), None):
+        raise FedDGError(f"{printable(str(missing))} does not exist")
+    contents = [sort_files(path) if path.is_dir() else ([path], []) for path in paths]
+    found = [Found(file, printable(str(file)), "", "") for images, _ in contents for file in images]
+    remarks = passed_over([file for _, others in contents for file in others])
+    if not found:
+        where = some([printable(str(path)) for path in paths]) or "an empty list"
+        raise FedDGError(". ".join([f"there are no images in {where}", *remarks]))
+    return Listing(found, remarks)
+
+
+def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, short of a loop."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: clean_name(entry.name)):
+        if not is_litter(entry.name):
+            yield from _files(Path(entry), above | {real}) if entry.is_dir() else [Path(entry)]
+
+
+def _imageless_folders(images: Sequence[Path], others: Sequence[Path]) -> list[str]:
+    """The remark, if any, on folders whose every file is passed over. Each may be a whole site or class."""
+    used = {folder for parent in {image.parent for image in images} for folder in (parent, *parent.parents)}
+    unused = {folder for file in others for folder in file.parents if folder not in used and folder.parent in used}
+    names = [printable(folder.as_posix()) for folder in sorted(unused, key=lambda folder: (len(folder.parts), folder))]
+    return [f"{counted(len(names), 'folder')} with files but no image, and left out: {some(names, most=20)}"] * bool(
+        names
+    )

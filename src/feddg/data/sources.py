@@ -28,11 +28,11 @@ def list_built_in(name: str, work: Path, *, published_split: bool = False) -> Li
     return obtain(BENCHMARKS[name], work, published_split=published_split)
 
 
-def open_data(path: Path, work: Path, *, one_site: bool = False) -> Opened:
+def open_data(path: Path, work: Path, *, one_site: bool = False, published_split: bool = False) -> Opened:
     """A whole copy of a benchmark is known by its domains and counts. A built-in name will do for a path."""
     if not path.exists():
         if str(path) in BUILT_IN:
-            return Opened(str(path), list_built_in(str(path), work), built_in=True)
+            return Opened(str(path), list_built_in(str(path), work, published_split=published_split), built_in=True)
         raise FedDGError(f"{path} does not exist")
     name = clean_name(path.resolve().name).lower()
     name = name if path.is_dir() else name.partition(".")[0]

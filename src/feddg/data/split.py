@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -32,13 +33,13 @@ class SplitOptions(Options):
 
 def make_split(dataset: Dataset, options: SplitOptions) -> Split:
     split: Split = {domain: {"train": [], "validation": [], "test": []} for domain in dataset.domains}
-    sides = _published_sides(dataset) if options.kind == "published" else random_sides(dataset.items, options)
+    published = options.kind == "published" and not all(item.side for item in dataset.items)
+    sides = _published_sides(dataset) if published else random_sides(dataset.items, options)
     for row, (item, side) in enumerate(zip(dataset.items, sides, strict=True)):
         split[item.domain][side].append(row)
     for parts in split.values():
         # PACS's test list is the whole domain. Only VLCS's published folders keep a third part back.
-        whole = options.kind == "published"
-        parts["test"] = parts["test"] or sorted(parts["validation"] + (parts["train"] if whole else []))
+        parts["test"] = parts["test"] or sorted(parts["validation"] + (parts["train"] if published else []))
     return split
 
 
@@ -59,16 +60,55 @@ def read_split(path: Path, dataset: Dataset) -> Split:
 
 
 def random_sides(items: Sequence[Item], options: SplitOptions) -> list[str]:
-    """Ranked by a hash of seed and content, so that no domain's split depends on another, and copies stay together."""
-    contents: dict[tuple[str, str], set[str]] = defaultdict(set)
+    """Each item's own side where it has one. A domain with no validation images of its own gives some of `train`."""
+    validated = {item.domain for item in items if item.side == "validation"}
+    sides = [None if item.side == "train" and item.domain not in validated else item.side for item in items]
+    open_rows = defaultdict(list)
+    for row, item in enumerate(items):
+        if sides[row] is None:
+            open_rows[item.domain].append(row)
+    for rows in open_rows.values():
+        for row, side in zip(rows, _draw([items[row] for row in rows], options), strict=True):
+            sides[row] = side
+    return list(map(str, sides))
+
+
+def _draw(items: Sequence[Item], options: SplitOptions) -> list[str]:
+    """Of one domain. Ranked by a hash of seed and content, so that no domain's split depends on another."""
+    units = _units(items)
+    grouped = {unit for item, unit in zip(items, units, strict=True) if item.group}
+    by_class: dict[str, set[str]] = defaultdict(set)
+    for item, unit in zip(items, units, strict=True):
+        by_class[item.label].add(unit)
+    validation: set[str] = set()
+
+    def can_spare(unit: str) -> bool:
+        """A patient with several classes may be the last that one of them has to train on."""
+        return unit not in grouped or all(members - validation != {unit} for members in by_class.values())
+
+    for members in by_class.values():
+        count = min(max(round(len(members) * options.validation), 1), len(members) - 1)
+        for unit in islice(filter(can_spare, sorted(members, key=lambda unit: digest(options.seed, unit))), count):
+            validation.add(unit)
+    return ["validation" if unit in validation else "train" for unit in units]
+
+
+def _units(items: Sequence[Item]) -> list[str]:
+    """For each item, the least hash among all that must share its side: its copies, its group, and theirs."""
+    joined_to: dict[str, str] = {}
+
+    def least(content: str) -> str:
+        while content in joined_to:
+            content = joined_to[content]
+        return content
+
+    first_of_group: dict[str, str] = {}
     for item in items:
-        contents[item.domain, item.label].add(item.sha256)
-    validation: set[tuple[str, str]] = set()
-    for (domain, _), hashes in contents.items():
-        count = min(max(round(len(hashes) * options.validation), 1), len(hashes) - 1)
-        ranked = sorted(hashes, key=lambda content: digest(options.seed, content))
-        validation.update((domain, content) for content in ranked[:count])
-    return ["validation" if (item.domain, item.sha256) in validation else "train" for item in items]
+        if item.group:
+            low, high = sorted((least(item.sha256), least(first_of_group.setdefault(item.group, item.sha256))))
+            if low != high:
+                joined_to[high] = low
+    return [least(item.sha256) for item in items]
 
 
 def _published_sides(dataset: Dataset) -> list[str]:

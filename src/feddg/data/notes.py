@@ -1,0 +1,74 @@
+"""What reading images brings to light."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from feddg.data.images import Decoded
+from feddg.data.remarks import counted, some
+from feddg.data.scan import Found, Listing
+
+# Of 256. Twelve bits read as sixteen span 16.
+_FLAT_SPAN = 16
+# The share of pixels at each end that does not count, so that a hot pixel cannot hide a flat image.
+_OUTLIERS = 0.0005
+
+
+@dataclass
+class Notes:
+    skipped: list[str] = field(default_factory=list)
+    # Why each of `skipped` cannot be read.
+    causes: list[str] = field(default_factory=list)
+    truncated: list[str] = field(default_factory=list)
+    differs_from_rule_1: bool = False
+    _remarks: list[str] = field(default_factory=list)
+    _unread_domains: set[str] = field(default_factory=set)
+    _flat: list[str] = field(default_factory=list)
+    _paged: list[str] = field(default_factory=list)
+    _by_depth: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def begin(self, listing: Listing) -> None:
+        self._remarks += listing.remarks
+        self._unread_domains |= {found.domain for found in listing.images if found.domain}
+
+    def skip(self, found: Found, cause: str) -> None:
+        self.skipped.append(found.path)
+        self.causes.append(cause)
+
+    def read(self, found: Found, decoded: Decoded) -> None:
+        self._unread_domains.discard(found.domain)
+        self.differs_from_rule_1 |= decoded.differs_from_rule_1
+        if _is_flat(decoded.image):
+            self._flat.append(found.path)
+        if decoded.has_more_pages:
+            self._paged.append(found.path)
+        if decoded.bits:
+            self._by_depth[decoded.bits].append(found.path)
+
+    def warnings(self, *, with_skipped: bool = True) -> list[str]:
+        """Once every image has been read."""
+        skipped = [f"{path} ({cause})" for path, cause in zip(self.skipped, self.causes, strict=True) if with_skipped]
+        kinds = {
+            "skipped as unreadable": skipped,
+            "truncated, and decoded as far as the data goes": self.truncated,
+            "almost flat once decoded, with next to nothing for a model to see": self._flat,
+            "with several pages or frames, of which only the first is read": self._paged,
+        }
+        found = [f"{counted(len(paths), 'image')} {kind}: {some(paths)}" for kind, paths in kinds.items() if paths]
+        if self._unread_domains:
+            found.append(f"no image of these sites can be read: {some(sorted(self._unread_domains), most=20)}")
+        if len(self._by_depth) > 1:
+            depths = [
+                f"{len(paths):,} from {bits} bits, such as {some(paths[:1])}"
+                for bits, paths in sorted(self._by_depth.items())
+            ]
+            found.append(f"16-bit images are scaled differently, so brightness does not compare: {'; '.join(depths)}")
+        return [*self._remarks, *found]
+
+
+def _is_flat(image: Image.Image) -> bool:
+    shares = np.reshape(image.histogram(), (3, 256)).cumsum(axis=1) / (image.width * image.height)
+    darkest, brightest = (shares > _OUTLIERS).argmax(axis=1), (shares >= 1 - _OUTLIERS).argmax(axis=1)
+    return bool((brightest - darkest).max() <= _FLAT_SPAN)

@@ -1,0 +1,22 @@
+"""Wording for warnings that stay short, however many files they are about."""
+
+from collections.abc import Sequence
+
+MOST_NAMED = 3
+_LONGEST_NAME = 400
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Sequence[str], separator: str = ", ", most: int = MOST_NAMED) -> str:
+    """The first few on one line, and how many more there are."""
+    shown = [name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..." for name in names[:most]]
+    text = separator.join(shown + [f"and {len(names) - most:,} more"] * (len(names) > most))
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def printable(name: str) -> str:
+    """Bytes of a file name that are not UTF-8 become escapes such as `\\xe9`."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
