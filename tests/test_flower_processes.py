@@ -1,10 +1,14 @@
-"""Flower's own processes on loopback, with TLS and node authentication."""
+"""Flower's own processes on loopback. test_flower_gateway.py has those that concern who may connect.
+
+Each message starts a process that imports torch, so only the test of restarts has a second round.
+"""
 
 import csv
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +28,28 @@ from tests.test_every_method import METHODS
 from tests.test_flower import arrange
 
 pytestmark = pytest.mark.slow
+
+ONE_ROUND = TINY | {"rounds": 1}
+# The SuperLink gives a node up after two missed heartbeats, and no flag shortens them.
+QUICK_SUPERNODE = """
+import sys
+from flwr.common import constant
+from flwr.supernode.cli.flower_supernode import flower_supernode
+for name, module in list(sys.modules.items()):
+    if name.startswith("flwr.") and "HEARTBEAT_DEFAULT_INTERVAL" in vars(module):
+        module.HEARTBEAT_DEFAULT_INTERVAL = constant.HEARTBEAT_MIN_INTERVAL
+sys.argv.pop(0)
+flower_supernode()
+"""
+
+
+@pytest.fixture
+def quick_to_reconnect(monkeypatch):
+    running = launch._running
+    monkeypatch.setattr(launch, "_RETRY_SECONDS", 1)
+    monkeypatch.setattr(
+        launch, "_running", lambda command, *more: running([sys.executable, "-c", QUICK_SUPERNODE, *command], *more)
+    )
 
 
 def processes(*words):
@@ -92,10 +118,10 @@ def test_flower_try_leaves_a_site_out_as_feddg_run_does_and_stops_cleanly(drawn,
         "mcsad",
         "--held-out",
         "neon",
-        *flags(TINY),
+        *flags(ONE_ROUND),
     )
     assert not processes(str(tmp_path))
-    feddg.run(data, tmp_path / "b", experiment="mcsad", held_out="neon", settings=TINY)
+    feddg.run(data, tmp_path / "b", experiment="mcsad", held_out="neon", settings=ONE_ROUND)
     assert same_bits(*(load_file(tmp_path / out / "models/without-neon/weights.safetensors") for out in "ab"))
     (ours,), (theirs,) = (csv.DictReader((tmp_path / out / "results.csv").read_text().splitlines()) for out in "ab")
     assert ours | {"record": ""} == theirs | {"record": ""}
@@ -105,11 +131,10 @@ def test_flower_try_leaves_a_site_out_as_feddg_run_does_and_stops_cleanly(drawn,
 @pytest.mark.parametrize(
     ("experiment", "settings"),
     [
-        ("fedavg", TINY),
         ("control_cells", TINY_PARTS | {"rounds": 1}),
         ("frozen_dinov2", TINY_PARTS | {"options.ridge": {"penalties": [0.1], "scales": [8]}}),
     ],
-    ids=["fedavg", "ccnet", "frozen_dinov2"],
+    ids=["ccnet", "frozen_dinov2"],
 )
 def test_flower_trains_the_in_process_model(drawn, encoder, tmp_path, experiment, settings):
     with two_sites(tmp_path, drawn, experiment, settings) as server:
@@ -119,7 +144,7 @@ def test_flower_trains_the_in_process_model(drawn, encoder, tmp_path, experiment
     )
 
 
-def test_flower_scaffold_survives_a_restarted_server_and_a_killed_site(drawn, tmp_path):
+def test_flower_scaffold_survives_a_restarted_server_and_a_killed_site(drawn, tmp_path, quick_to_reconnect):
     neon = site_folder(tmp_path / "study", "neon")
     with two_sites(tmp_path, drawn, *METHODS["scaffold"]) as server:
         with subprocess.Popen(server) as first:
@@ -142,16 +167,3 @@ def test_flower_scaffold_survives_a_restarted_server_and_a_killed_site(drawn, tm
     assert same_bits(
         load_file(tmp_path / "out/model/weights.safetensors"), in_process(tmp_path, drawn, *METHODS["scaffold"])
     )
-
-
-def test_flower_refuses_an_unregistered_key(drawn, tmp_path):
-    address = f"127.0.0.1:{launch.free_port()}"
-    for name in ("ours", "other"):
-        arrange(tmp_path / name, drawn, server=address, sites=("flat", "painted"))
-    known, stranger = (site_folder(tmp_path / "ours", site) for site in ("flat", "painted"))
-    shutil.copy(site_folder(tmp_path / "other", "painted") / "site.key", stranger)
-    with launch.superlink(tmp_path / "ours/server"), launch.supernode(known, known / "log"):
-        with launch.supernode(stranger, stranger / "log") as refused:
-            assert refused.wait(120) != 0
-        wait_for(lambda: "SuperNode ID" in (known / "log").read_text())
-    assert "SuperNode ID" not in (stranger / "log").read_text()

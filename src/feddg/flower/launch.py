@@ -1,4 +1,4 @@
-"""Starts and stops Flower's own programs, always with TLS and node authentication."""
+"""Starts and stops Flower's own programs, always with TLS and node authentication, and on loopback alone."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from feddg.errors import FedDGError
 from feddg.files import read_json, write_file
 from feddg.flower.credentials import public_key
+from feddg.flower.gateway import gateway, open_port
 from feddg.flower.study import Study, read_study
 from feddg.progress import say
 
@@ -54,27 +55,35 @@ def serve(folder: Path, out: Path) -> None:
 
 @contextmanager
 def superlink(folder: Path) -> Iterator[Path]:
-    """Running, with the sites' keys registered. It yields the FLWR_HOME that `flwr` reaches it by."""
+    """On loopback behind the gateway, with the sites' keys registered. It yields the FLWR_HOME that reaches it."""
     folder, study = folder.resolve(), read_study(folder)
     host, _, port = study.server.rpartition(":")
-    listen = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
     files = {"ca-certfile": "ca.crt", "certfile": "server.pem", "keyfile": "server.key"}
-    command = ["flower-superlink", "--host", listen, "--port", port, "--enable-supernode-auth"]
-    command += [part for flag, name in files.items() for part in (f"--ssl-{flag}", str(folder / name))]
-    command += ["--disable-runtime-dependency-installation"]
-    if _listening(int(port)):
-        raise FedDGError(f"the port {port} is in use: stop what listens there, or change `server` in the study")
     log = folder / ".work/superlink.log"
-    with TemporaryDirectory() as scratch, _running(command, home := Path(scratch), log) as process:
-        connection = {"address": f"{LOOPBACK}:{port}", "root-certificates": str(folder / "ca.crt")}
-        write_file(home / "config.toml", f'[superlink]\ndefault = "study"\n[superlink.study]\n{_toml(connection)}')
-        deadline = time.monotonic() + _START_SECONDS
-        while not _listening(int(port)):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise FedDGError(f"the SuperLink did not start: {log} has the cause")
-            time.sleep(0.2)
-        _register(folder, study, home)
-        yield home
+    with (
+        open_port(LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0", int(port)) as listener,
+        TemporaryDirectory() as scratch,
+    ):
+        home, private = Path(scratch), free_port()
+        command = ["flower-superlink", "--host", LOOPBACK, "--port", str(private), "--enable-supernode-auth"]
+        command += [part for flag, name in files.items() for part in (f"--ssl-{flag}", str(folder / name))]
+        command += ["--disable-runtime-dependency-installation"]
+        write_connection(home, f"{LOOPBACK}:{private}", folder / "ca.crt")
+        with _running(command, home, log) as process:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _listening(private):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise FedDGError(f"the SuperLink did not start: {log} has the cause")
+                time.sleep(0.2)
+            _register(folder, study, home)
+            with gateway(listener, f"{LOOPBACK}:{private}", folder):
+                yield home
+
+
+def write_connection(home: Path, address: str, authority: Path) -> None:
+    """Where `flwr` finds the SuperLink, when FLWR_HOME is `home`."""
+    connection = {"address": address, "root-certificates": str(authority)}
+    write_file(home / "config.toml", f'[superlink]\ndefault = "study"\n[superlink.study]\n{_toml(connection)}')
 
 
 def submit(folder: Path, out: Path, home: Path) -> None:
@@ -145,7 +154,9 @@ def _running(command: Sequence[str], home: Path, log: Path | None = None) -> Ite
 def _environment(home: Path) -> dict[str, str]:
     """Flower's programs start one another by name, also where the virtual environment is not active."""
     programs = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return os.environ | {"FLWR_HOME": str(home), "PATH": programs, "PYTHONUNBUFFERED": "1"}
+    # These would open Flower's former gRPC ports on every address, past the gateway.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_INTERNAL_GRPC_")}
+    return inherited | {"FLWR_HOME": str(home), "PATH": programs, "PYTHONUNBUFFERED": "1"}
 
 
 def _listening(port: int) -> bool:
