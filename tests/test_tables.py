@@ -105,7 +105,7 @@ def test_another_setting_or_version_is_listed_apart(template):
     records += runs(template, "fedavg", [30], method_version="older")
     current = {"fedavg": {"pacs": {key: template[key] for key in ("setting", "method_version")}}}
     rows = cells(summary_tables(group_records(records, current))[0])
-    assert rows.pop("fedavg")["Avg"].text == "10.0"
+    assert rows.pop(f"fedavg (code={template['method_version']})")["Avg"].text == "10.0"
     assert sorted(row["Avg"].text for row in rows.values()) == ["20.0", "30.0"]
 
 

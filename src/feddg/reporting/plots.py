@@ -73,7 +73,7 @@ def accuracy_against_bytes(series: Sequence[Series]) -> str:
         axes.xaxis.set_minor_formatter("")
         low, high = axes.get_xlim()
         axes.set_xlim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
-        names = [each.name for each in series]
+        names = [each.label for each in series]
         axes.figure.legend(points, names, loc="outside right upper", ncols=1 + (len(series) > 16), fontsize=8)
     return data_uri(svg.getvalue(), "svg+xml")
 

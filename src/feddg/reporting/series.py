@@ -1,20 +1,22 @@
 """Groups records into series: the runs that one row of a table may average."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from feddg.evaluation.records import Record, file_safe, variant
+from feddg.evaluation.records import Record, file_safe, record_name, variant
 from feddg.files import digest
+from feddg.reporting import comparable
+from feddg.reporting.variants import Traits, differences, fits, term, traits_of, variant_labels
 
 # experiment -> data set -> what its records should now have: `setting`, `method_version` and maybe `data`
 Current = Mapping[str, Mapping[str, Mapping[str, str]]]
 
 Measure = Callable[[Record], float | None]
 
-_COMPOSITION = ("aggregator", "components", "options", "oracle")
+_MOST_WARNINGS = 3
 
 
 def accuracy(record: Record) -> float:
@@ -23,11 +25,32 @@ def accuracy(record: Record) -> float:
 
 @dataclass(frozen=True)
 class Series:
-    """One experiment on one data set, at one setting and one version of the method."""
+    """One experiment on one data set, at one setting and version of the method, and one precision for each domain."""
 
-    # The experiment's name, or `experiment@hash` for an earlier setting or version.
+    # The experiment's name, or `experiment@key` for any variant but the current one.
     name: str
     records: list[Record]
+    # The variant's hash. Runs that repeat a domain in another precision have `-fp32` or `-bf16` after it.
+    key: str
+    traits: Traits
+    # If the experiment has other variants: what sets this one apart, in brief and in full.
+    distinction: str = ""
+    variant_note: str = ""
+
+    @property
+    def experiment(self) -> str:
+        return self.first["experiment"]
+
+    @property
+    def is_current(self) -> bool:
+        return self.name == self.experiment
+
+    @property
+    def label(self) -> str:
+        """For a reader. Unlike `name`, it changes as variants are added."""
+        if self.is_current:
+            return f"{self.name} ({self.distinction})" if self.distinction else self.name
+        return f"{self.experiment}@{self.distinction or self.key}"
 
     @property
     def first(self) -> Record:
@@ -47,9 +70,12 @@ class Series:
 
     @cached_property
     def protocol(self) -> str:
-        """Equal for series that differ in nothing but the method, and so may be compared."""
-        settings = {key: value for key, value in self.first["settings"].items() if key not in _COMPOSITION}
-        return digest(settings, self.first["data"])
+        """Equal for series that differ in nothing but the method, and perhaps in their `precisions`."""
+        return digest(sorted(comparable.protocol(self.first).items()))
+
+    def precisions(self, seed: int) -> tuple[tuple[str, str], ...]:
+        """Of that seed's run in each domain."""
+        return tuple((run["held_out"], comparable.precision(run)) for run in self.records if run["seed"] == seed)
 
     @property
     def is_plain_fedavg(self) -> bool:
@@ -69,26 +95,71 @@ class Series:
         return sum(map(measure, self.records)) / len(self.records)
 
     def notes(self) -> list[str]:
-        """The setting and the selection rule, then all that departs from a paper."""
+        """The setting and the selection rule, then all that departs from a paper or bears on a number."""
         skipped = [f"{len(self.first['skipped'])} unreadable images were skipped"] if self.first["skipped"] else []
-        notes = [describe_setting(self.first), self.first["caveat"], *self.first["notes"], *skipped]
-        return [note for note in notes if note]
+        warnings = [warning.rstrip(".") for warning in self._of_all_runs("warnings")]
+        if (more := len(warnings) - _MOST_WARNINGS) > 1:
+            warnings[_MOST_WARNINGS:] = [f"{more} more warnings are in the records"]
+        setting = [describe_setting(self.first), self.variant_note, self.first["caveat"]]
+        return [note for note in (*setting, *self._of_all_runs("notes"), *skipped, *warnings) if note]
+
+    def _of_all_runs(self, field: str) -> list[str]:
+        return list(dict.fromkeys(text for record in self.records for text in record.get(field, ())))
 
 
 def group_records(records: Iterable[Record], current: Current) -> list[Series]:
     """In the order of `current`. The series at an experiment's current setting gets its plain name."""
-    groups: dict[tuple[str, str], dict[str, dict[tuple[str, int], Record]]] = defaultdict(lambda: defaultdict(dict))
-    for record in records:
-        groups[record["experiment"], record["dataset"]][variant(record)][record["held_out"], record["seed"]] = record
+    groups: dict[tuple[str, str], dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in {record_name(record): record for record in records}.values():
+        groups[record["experiment"], record["dataset"]][variant(record)].append(record)
     order = {experiment: place for place, experiment in enumerate(current)}
     series = []
-    for (experiment, dataset), found in sorted(
-        groups.items(), key=lambda item: (order.get(item[0][0], len(order)), item[0])
-    ):
-        variants = {key: [runs[run] for run in sorted(runs)] for key, runs in found.items()}
-        main = _main_variant(variants, current.get(experiment, {}).get(dataset, {}))
-        for key in sorted(variants, key=lambda key: (key != main, key)):
-            series.append(Series(experiment if key == main else f"{experiment}@{key}", variants[key]))
+    for experiment, dataset in sorted(groups, key=lambda group: (order.get(group[0], len(order)), group)):
+        found = groups[experiment, dataset]
+        main = _main_variant(found, current.get(experiment, {}).get(dataset, {}))
+        variants = {key + suffix: runs for key in found for suffix, runs in _by_precision(found[key]).items()}
+        series += _named_series(experiment, variants, main)
+    return series
+
+
+def find_series(name: str, series: Sequence[Series]) -> list[Series]:
+    """Those of one data set that a table's row may mean: of all that fit, the nearest to the current variant."""
+    experiment, _, wanted = name.partition("@")
+    variants = [each for each in series if each.experiment == experiment]
+    if not wanted:
+        return [each for each in variants if each.is_current]
+    current = [each.traits for each in variants if each.is_current]
+    fitting = [each for each in variants if each.label == name or fits(wanted, each.key, each.traits)]
+
+    def distance(each: Series) -> tuple[bool, bool, int]:
+        return each.label != name, not each.is_current, len(differences(each.traits, current))
+
+    return [each for each in fitting if distance(each) == min(map(distance, fitting))]
+
+
+def _by_precision(records: list[Record]) -> dict[str, list[Record]]:
+    """A cell has one precision, that of its latest run. Runs in the other are set apart, under a suffix."""
+    oldest_first = sorted(records, key=lambda record: record["finished"])
+    latest = {record["held_out"]: comparable.precision(record) for record in oldest_first}
+    runs = {(record["held_out"], record["seed"], comparable.precision(record)): record for record in oldest_first}
+    parted = defaultdict(list)
+    for held_out, seed, precision in sorted(runs):
+        parted["" if precision == latest[held_out] else f"-{precision}"].append(runs[held_out, seed, precision])
+    return parted
+
+
+def _named_series(experiment: str, variants: dict[str, list[Record]], main: str | None) -> list[Series]:
+    traits = traits_of(variants)
+    labels = variant_labels(traits, main)
+    series = []
+    for key in sorted(variants, key=lambda key: (key != main, key)):
+        name, own = experiment if key == main else f"{experiment}@{key}", traits[key]
+        if len(variants) == 1:
+            series.append(Series(name, variants[key], key, own))
+            continue
+        terms = [term(setting, own[setting]) for setting in differences(own, traits.values())]
+        note = ", ".join([f"variant {key} of {experiment}", *terms])
+        series.append(Series(name, variants[key], key, own, labels[key], note))
     return series
 
 
@@ -137,6 +208,8 @@ def describe_setting(record: Record) -> str:
     share = round(100 * split["validation"])
     words.append("published split" if split["kind"] == "published" else f"{100 - share}/{share} split")
     words.append("whole held-out domain" if split["score"] == "whole" else "test part of the held-out domain")
+    if (measure := comparable.flat_settings(record)["select_by"]) != "accuracy":
+        words.append(f"selected by {measure}")
     return ", ".join(words)
 
 

@@ -9,7 +9,7 @@ from feddg import params
 from feddg.evaluation.records import file_safe
 from feddg.reporting.grid import Cell, Grid, Table
 from feddg.reporting.published import PublishedTable, at_paper_setting, published_tables
-from feddg.reporting.series import Measure, Series, accuracy
+from feddg.reporting.series import Measure, Series, accuracy, find_series
 from feddg.reporting.statistics import MISSING, mean_text, paired_text, signed
 
 _RULE = (
@@ -22,6 +22,7 @@ _ORACLE = "An oracle line is the best round on the held-out domain, which no hon
 @dataclass(frozen=True)
 class Row:
     label: str
+    # An experiment, or one of its variants as `experiment@...`.
     experiment: str | None
     published: Sequence[str] = ()
 
@@ -37,7 +38,9 @@ class Extras:
 def summary_tables(series: Sequence[Series]) -> list[Table]:
     tables = []
     for dataset in dict.fromkeys(each.dataset for each in series):
-        rows = [Row(each.name, each.name) for each in series if each.dataset == dataset]
+        rows = [
+            Row(each.name if each.is_current else each.label, each.name) for each in series if each.dataset == dataset
+        ]
         grid = _grid(dataset, _own_columns(series, dataset), rows, series, Extras(diagnostics=True))
         note = f"{_RULE} Source val., Last round and MB sent (both ways) are means over a row's runs."
         tables.append(Table(f"summary_{file_safe(dataset)}", f"All runs on {dataset}", note, [grid]))
@@ -76,22 +79,23 @@ def _own_columns(series: Sequence[Series], dataset: str) -> dict[str, str]:
 
 
 def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequence[Series], extras: Extras) -> Grid:
-    by_name = {each.name: each for each in series if each.dataset == dataset}
-    shown = [by_name[row.experiment] for row in rows if row.experiment in by_name]
+    candidates = [each for each in series if each.dataset == dataset]
+    matches = [find_series(row.experiment, candidates) if row.experiment else [] for row in rows]
+    shown = [match[0] for match in matches if len(match) == 1]
     domains: list[str | None] = [*columns.values(), None]
     has_published = any(row.published for row in rows)
-    facts = {each.name: _facts(each, domains, list(by_name.values()), extras) for each in shown}
+    facts = {each.name: _facts(each, domains, candidates, extras) for each in shown}
     fact_names = list(dict.fromkeys(name for row in facts.values() for name in row))
     groups = (["Published"] if has_published else []) + (["Measured" if has_published else ""] if shown else [])
     headings = [(group, heading) for group in groups for heading in (*columns, "Avg")]
     grid = Grid(dataset, [("", "Method"), *headings, *(("", name) for name in fact_names), ("", "Notes")])
     winners = _winners(shown)
-    for row in rows:
-        start = [Cell(row.label), *map(Cell, row.published)]
-        if (found := by_name.get(row.experiment or "")) is None:
-            status = "not run" if row.experiment else "published only"
-            grid.rows.append([*start, *[Cell("")] * (len(grid.columns) - len(start) - 1), Cell(status)])
+    for row, match in zip(rows, matches, strict=True):
+        start = [Cell(_row_label(row, match)), *map(Cell, row.published)]
+        if len(match) != 1:
+            grid.rows.append([*start, *[Cell("")] * (len(grid.columns) - len(start) - 1), Cell(_status(row, match))])
             continue
+        (found,) = match
         cells = _measured(found, domains, accuracy, bold=found.name in winners)
         cited = Cell(grid.cite(_notes(found, has_published)))
         grid.rows.append([*start, *cells, *(Cell(facts[found.name].get(name, MISSING)) for name in fact_names), cited])
@@ -99,6 +103,19 @@ def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequen
             before = [Cell(f"{row.label}, {label}"), *[Cell("")] * len(row.published)]
             grid.rows.append([*before, *line, *[Cell("")] * len(fact_names), cited])
     return grid
+
+
+def _row_label(row: Row, match: list[Series]) -> str:
+    """A plain name follows the current setting, so it says which that is. A paper's rows leave it to their notes."""
+    if len(match) == 1 and row.experiment == match[0].experiment and match[0].distinction and not row.published:
+        return f"{row.label} ({match[0].distinction})"
+    return row.label
+
+
+def _status(row: Row, match: list[Series]) -> str:
+    if match:
+        return f"name one of {' or '.join(each.label for each in match)}"
+    return "not run" if row.experiment else "published only"
 
 
 def _measured(series: Series, domains: list[str | None], measure: Measure, *, bold: bool = False) -> list[Cell]:
@@ -133,9 +150,8 @@ def _notes(series: Series, has_published: bool) -> list[str]:
 def _facts(series: Series, domains: list[str | None], others: list[Series], extras: Extras) -> dict[str, str]:
     counts = [count for domain in domains[:-1] if (count := len(series.by_seed(domain)))]
     facts = {"n": "/".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))}
-    baselines = [other for other in others if other.is_plain_fedavg and other.protocol == series.protocol]
-    baseline = min(baselines, key=lambda other: (not other.name.startswith("fedavg"), len(other.name)), default=series)
-    if baseline is not series and (paired := paired_text(series.by_seed(None), baseline.by_seed(None))) != MISSING:
+    baseline = _baseline(series, others)
+    if baseline is not series and (paired := paired_text(series.by_seed(None), _pairs(series, baseline))) != MISSING:
         facts["Avg − FedAvg, paired [95%]"] = paired
     if extras.parameters:
         facts |= {f"{kind.title()} (M)": f"{count / 1e6:.1f}" for kind, count in series.first["parameters"].items()}
@@ -146,10 +162,24 @@ def _facts(series: Series, domains: list[str | None], others: list[Series], extr
     return facts
 
 
+def _baseline(series: Series, others: list[Series]) -> Series:
+    """FedAvg under the same protocol, if it ran some seed in the same precisions. Or else the series itself."""
+    plain = [other for other in others if other.is_plain_fedavg and other.protocol == series.protocol]
+    paired = [other for other in plain if _pairs(series, other)]
+    return min(paired, key=lambda other: (not other.name.startswith("fedavg"), len(other.name)), default=series)
+
+
+def _pairs(series: Series, baseline: Series) -> dict[int, float]:
+    """The baseline's average for each seed that both ran in the same precision, domain by domain."""
+    averages = baseline.by_seed(None)
+    return {seed: value for seed, value in averages.items() if baseline.precisions(seed) == series.precisions(seed)}
+
+
 def _winners(series: list[Series]) -> set[str]:
-    """The best average among rows of one setting and the same seeds. A profile with a caveat ranks nothing."""
-    rivals: dict[tuple[str, tuple[int, ...]], dict[str, float]] = defaultdict(dict)
+    """The best average among rows of one protocol, seeds and precision. A profile with a caveat ranks nothing."""
+    rivals: dict[object, dict[str, float]] = defaultdict(dict)
     for each in series:
         if (averages := each.by_seed(None)) and not each.first["caveat"]:
-            rivals[each.protocol, tuple(sorted(averages))][each.name] = fmean(averages.values())
+            runs = tuple((seed, each.precisions(seed)) for seed in sorted(averages))
+            rivals[each.protocol, runs][each.name] = fmean(averages.values())
     return {name for group in rivals.values() if len(group) > 1 for name in group if group[name] == max(group.values())}

@@ -1,0 +1,44 @@
+"""A record's settings, in a form that can be compared between runs and between releases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feddg.evaluation.records import Record
+
+# Keys that older records lack, each with the value that those runs had in effect.
+LATER_KEYS = {"select_by": "accuracy", "optimizer.warmup_rounds": 0, "optimizer.keep_state": True}
+
+_WITHOUT_EFFECT = ("oracle", "keep_models")
+
+
+def flat_settings(record: Record) -> dict[str, Any]:
+    """All that bear on the result, by dotted key."""
+    flat = _flat(record["settings"])
+    flat |= {key: value for key, value in LATER_KEYS.items() if key not in flat}
+    return {key: value for key, value in flat.items() if key not in _WITHOUT_EFFECT}
+
+
+def protocol(record: Record) -> dict[str, Any]:
+    """What two runs must share, beside `precision`, if a difference between them is to be owed to the method."""
+    settings = record["settings"]
+    backbone, family = settings["backbone"], settings["backbone"].partition(":")[0]
+    # `timm:resnet50` has its options under `timm`, and `module:Class` under all of its name.
+    owners = {backbone, family} - {settings["aggregator"], *settings["components"]}
+    own = tuple(f"options.{owner}." for owner in owners)
+    return {
+        key: value
+        for key, value in flat_settings(record).items()
+        if key.startswith(own) or key.partition(".")[0] not in ("aggregator", "components", "options", "precision")
+    } | {"data": record["data"]}
+
+
+def precision(record: Record) -> str:
+    """The one that it ran in, since `auto` means another on other hardware."""
+    return record["hardware"]["precision"]
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
