@@ -6,6 +6,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -17,6 +18,7 @@ from feddg.data.benchmarks import BENCHMARKS, RemoteFile, Source
 from feddg.data.download import obtain
 from feddg.data.ingest import ingest
 from feddg.data.layouts import list_benchmark
+from feddg.data.sources import open_data
 from feddg.data.split import SplitOptions, make_split
 from feddg.errors import FedDGError
 from feddg.files import file_digest
@@ -136,6 +138,36 @@ def test_a_bad_download_is_named_and_leaves_nothing(served, archive, tmp_path, n
     with pytest.raises(FedDGError, match=cause):
         obtain(small("pacs", served[1](name, checksum)), tmp_path / "work")
     assert not [path for path in (tmp_path / "work").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_download_is_kept_until_it_is_damaged(served, archive, tmp_path, checked, capsys):
+    benchmark = small("pacs", served[1]("PACS.zip", f"md5:{file_digest(archive, 'md5')}" if checked else None))
+    for _ in range(2):
+        obtain(benchmark, tmp_path / "work")
+    assert capsys.readouterr().err.count("Downloading") == 1
+    (kept,) = (tmp_path / "work").rglob("PACS.zip")
+    kept.write_bytes(bytes(100))
+    assert len(obtain(benchmark, tmp_path / "work").images) == 24
+    assert kept.read_bytes() == archive.read_bytes()
+
+
+def test_a_built_in_name_gets_the_copy_with_the_published_split(tmp_path, monkeypatch):
+    (data := tmp_path / "data").mkdir()
+    write_images(data / "VLCS", LAYOUTS[4][1])
+    shutil.make_archive(data / "vlcs", "zip", write_images(tmp_path / "made", LAYOUTS[5][1]))
+    monkeypatch.setitem(BENCHMARKS, "vlcs", small("vlcs", *BENCHMARKS["vlcs"].sources))
+    monkeypatch.setenv("FEDDG_DATA", str(data))
+    monkeypatch.chdir(tmp_path)
+    for wanted, parts in ((False, {None}), (True, {"train", "crossval", "test"})):
+        listing = open_data(Path("vlcs"), tmp_path / "work", published_split=wanted).listing
+        assert {found.published for found in listing.images} == parts
+
+
+def test_the_default_split_is_random_in_a_copy_that_has_a_published_one(tmp_path):
+    listing = list_benchmark(small("vlcs"), write_images(tmp_path / "copy", LAYOUTS[5][1]))
+    parts = make_split(ingest("vlcs", listing, [], tmp_path / "dataset"), SplitOptions())["sun"]
+    assert (len(parts["train"]), len(parts["validation"])) == (4, 2)
 
 
 def test_real_pacs_has_its_counts_and_published_lists(pacs):

@@ -34,9 +34,10 @@ def folder(tmp_path):
 
 def test_litter_is_passed_over(folder, tmp_path):
     write_images(folder, ["NA/007/.ipynb_checkpoints/0.png", "NA/007/._0.png", "__MACOSX/NA/007/0.png", ".git/a/b.png"])
-    for name in ("NA/.DS_Store", "NA/007/Thumbs.db", "notes.txt"):
+    for name in ("NA/.DS_Store", "NA/007/Thumbs.db"):
         (folder / name).write_text("litter")
     assert listed(folder, tmp_path) == ROWS
+    assert open_data(folder, tmp_path).listing.remarks == []
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
@@ -83,6 +84,9 @@ def test_a_csv_as_spreadsheets_save_it(folder, saved):
         (b"path,domain,label\nNA/007/0.png,a,\n", "line 2 .* has no label"),
         (b"path,domain,label\ngone.png,a,b\n", "line 2 .* names gone.png"),
         (b"path,domain,label\nNA/007/0.png,a,b\nNA/007/0.png,a,c\n", "lines 2 and 3"),
+        (b"path,domain,label,split\nNA/007/0.png,a,b,3\n", "line 2 .* has the split '3'"),
+        (b"path,domain,label,split\nNA/007/0.png,a,b,test\nNA/007/0.png,a,b,train\n", "different splits"),
+        (b"path,domain,label\nNA/007/0.png,train,b\nNA/007/1.png,test,b\n", "not sites"),
         (b"path,domain,label\nNA/007/0.png,a,b,c\n", "more cells"),
         ("path,domain,label\nNA/007/0.png,a,é\n".encode("cp1252"), "not UTF-8"),
     ],

@@ -12,8 +12,19 @@ class RemoteFile:
 
 
 @dataclass(frozen=True)
+class HubFile:
+    """In a data set on Hugging Face."""
+
+    repository: str
+    revision: str
+    path: str
+    # Without one, the file is held to the hash that the hub has for it at this revision.
+    sha256: str | None = None
+
+
+@dataclass(frozen=True)
 class Source:
-    files: tuple[RemoteFile, ...]
+    files: tuple[RemoteFile | HubFile, ...]
     has_published_split: bool = False
 
 
@@ -34,13 +45,12 @@ def _drive(identifier: str, name: str, checksum: str | None = None) -> tuple[Rem
     return (RemoteFile(url, name, checksum),)
 
 
-def _hub(dataset: str, revision: str, shards: int, checksum: str | None = None) -> tuple[RemoteFile, ...]:
-    names = [f"train-{shard:05}-of-{shards:05}.parquet" for shard in range(shards)]
-    base = f"https://huggingface.co/datasets/{dataset}/resolve/{revision}/data"
-    return tuple(RemoteFile(f"{base}/{name}", name, checksum) for name in names)
+def _hub(repository: str, revision: str, shards: int, sha256: str | None = None) -> tuple[HubFile, ...]:
+    paths = [f"data/train-{shard:05}-of-{shards:05}.parquet" for shard in range(shards)]
+    return tuple(HubFile(repository, revision, path, sha256) for path in paths)
 
 
-_PACS_SHA256 = "sha256:4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5"
+_PACS_SHA256 = "4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5"
 _OFFICE_HOME_CLASSES = """
     Alarm_Clock Backpack Batteries Bed Bike Bottle Bucket Calculator Calendar Candles Chair Clipboards Computer Couch
     Curtains Desk_Lamp Drill Eraser Exit_Sign Fan File_Cabinet Flipflops Flowers Folder Fork Glasses Hammer Helmet

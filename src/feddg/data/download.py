@@ -1,19 +1,15 @@
 """Gets a benchmark from FEDDG_DATA or, failing that, from each public source in turn."""
 
 import os
+import shutil
 from pathlib import Path
 
-import requests
-
 from feddg.data.archives import is_archive, unpack
-from feddg.data.benchmarks import Benchmark, RemoteFile
+from feddg.data.benchmarks import Benchmark, RemoteFile, Source
+from feddg.data.fetch import fetch_from_hub, fetch_url
 from feddg.data.layouts import list_benchmark, simplified
 from feddg.data.scan import Listing
 from feddg.errors import FedDGError
-from feddg.files import building, digest, file_digest
-from feddg.progress import progress, say
-
-_TIMEOUT_SECONDS = 60
 
 
 def obtain(benchmark: Benchmark, work: Path, *, published_split: bool = False) -> Listing:
@@ -24,8 +20,7 @@ def obtain(benchmark: Benchmark, work: Path, *, published_split: bool = False) -
     failures = []
     for source in sorted(benchmark.sources, key=lambda source: published_split and not source.has_published_split):
         try:
-            files = [_fetch(remote, work / "downloads") for remote in source.files]
-            return list_benchmark(benchmark, unpack(files, work), published_lists())
+            return list_benchmark(benchmark, _unpacked(source, work), published_lists())
         except FedDGError as error:
             failures.append(f"\n  - {error}")
     raise FedDGError(
@@ -39,7 +34,8 @@ def local_copy(benchmark: Benchmark, *, published_split: bool = False) -> Path |
     if (data := _data_folder()) is None:
         return None
     named = [entry for entry in data.iterdir() if simplified(entry.name.partition(".")[0]) in benchmark.aliases]
-    split = {remote.name for source in benchmark.sources if source.has_published_split for remote in source.files}
+    files = [remote for source in benchmark.sources if source.has_published_split for remote in source.files]
+    split = {remote.name for remote in files if isinstance(remote, RemoteFile)}
     copies = [entry for entry in named if entry.is_dir() or is_archive(entry)]
     return min(
         copies, key=lambda copy: (published_split and copy.name not in split, copy.is_file(), copy), default=None
@@ -58,32 +54,16 @@ def _data_folder() -> Path | None:
     return folder
 
 
-def _fetch(remote: RemoteFile, downloads: Path) -> Path:
-    folder = downloads / digest(remote.url, remote.checksum)[:16]
-    if not folder.exists():
-        say(f"Downloading {remote.url}")
-        with building(folder) as fresh:
-            try:
-                _stream(remote, fresh / remote.name)
-            except requests.HTTPError as error:
-                raise FedDGError(f"{remote.url} is a dead link: {str(error).partition(' for url')[0]}") from error
-            except requests.RequestException as error:
-                raise FedDGError(f"{remote.url} could not be fetched whole ({type(error).__name__})") from error
-            algorithm, _, expected = (remote.checksum or "").partition(":")
-            if expected and (found := file_digest(fresh / remote.name, algorithm)) != expected:
-                raise FedDGError(f"{remote.url} has the wrong checksum: {algorithm} is {found}, not {expected}")
-            if not expected:
-                # Nothing else would notice half a file before it is kept.
-                unpack([fresh / remote.name], downloads.parent)
-    return folder / remote.name
-
-
-def _stream(remote: RemoteFile, target: Path) -> None:
-    with requests.get(remote.url, stream=True, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as file:
-        response.raise_for_status()
-        size = int(response.headers.get("Content-Length", 0)) or None
-        with progress(None, remote.name, total=size, unit="B", unit_scale=True) as bar:
-            for chunk in response.iter_content(1 << 20):
-                if file.tell() == 0 and chunk.lstrip().startswith(b"<"):
-                    raise FedDGError(f"{remote.url} answered with an HTML page, as Drive does when a quota is spent")
-                bar.update(file.write(chunk))
+def _unpacked(source: Source, work: Path) -> Path:
+    files = [
+        fetch_url(remote, work / "downloads") if isinstance(remote, RemoteFile) else fetch_from_hub(remote)
+        for remote in source.files
+    ]
+    try:
+        return unpack(files, work)
+    except FedDGError:
+        # Without a checksum, this is the first sign of half a file, and the next run must fetch it again.
+        for remote, file in zip(source.files, files, strict=True):
+            if isinstance(remote, RemoteFile) and not remote.checksum:
+                shutil.rmtree(file.parent)
+        raise

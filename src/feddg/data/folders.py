@@ -85,9 +85,10 @@ def _split_folders(folders: Collection[Names]) -> set[Names]:
     return {
         (*parent, name)
         for parent, names in children.items()
-        for name in names
         # The folders that hold the images of <site>/<class> are classes, whatever their names.
-        if (len(parent), name) not in ordinary and (len(parent) > 1 or (*parent, name) not in folders)
+        if len(parent) > 1 or any((*parent, name) not in folders for name in names)
+        for name in names
+        if (len(parent), name) not in ordinary
     }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feddg.data import demo, table
-from feddg.data.archives import SUFFIXES, is_archive, unpack
+from feddg.data.archives import SUFFIXES, doubtful_names, is_archive, unpack
 from feddg.data.benchmarks import BENCHMARKS
 from feddg.data.download import obtain, published_lists
 from feddg.data.layouts import is_benchmark, list_benchmark
@@ -45,6 +45,9 @@ def open_data(path: Path, work: Path, *, one_site: bool = False, published_split
         if is_benchmark(benchmark, folder):
             return Opened(benchmark.name, list_benchmark(benchmark, folder, published_lists()), built_in=True)
     try:
-        return Opened(name, scan_folder(folder, one_site=one_site))
+        listing = scan_folder(folder, one_site=one_site)
     except FedDGError as error:
         raise FedDGError(str(error).replace(str(folder), str(path))) from error
+    if path.is_file():
+        listing.remarks += doubtful_names(path)
+    return Opened(name, listing)
