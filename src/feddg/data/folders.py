@@ -38,14 +38,15 @@ def place_images(paths: Sequence[Names], root: str, *, one_site: bool) -> tuple[
     splits = _split_folders({path[:-1] for path in inner.values()})
     levels = {path: _without_split(names[:-1], splits) for path, names in inner.items()}
     depth = _common_depth({path: len(names) for path, (names, _) in levels.items()})
+    example = "/".join(next(iter(inner)))
     if depth == 1 and splits:
         if not one_site:
             raise FedDGError(not_sites(folder[-1] for folder in splits))
         remarks.append(not_sites(folder[-1] for folder in splits))
-    elif depth > 3 or (depth == 1 and not one_site):
-        raise FedDGError(
-            f"{'/'.join(next(iter(inner)))} is in too {'few' if depth == 1 else 'many'} folders. {_WAY_FORWARD}"
-        )
+    elif depth == 1 and not one_site:
+        raise FedDGError(f"{example} is in no site's folder, and a run needs two domains or more. {_WAY_FORWARD}")
+    elif depth > 3:
+        raise FedDGError(f"{example} is in too many folders. {_WAY_FORWARD}")
     if depth == 3:
         remarks += _doubts_about_patients({names for names, _ in levels.values()})
     places = {}
