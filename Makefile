@@ -4,10 +4,15 @@ export DVC_NO_ANALYTICS := 1
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: run test lint reports bench
+.PHONY: run run-all test lint reports bench
 
 run: $(READY)
 	$(BIN)/dvc repro
+	@$(BIN)/python -m stages.tables --show
+
+# It leaves `only.experiments` set in params.yaml.
+run-all: $(READY)
+	$(BIN)/dvc exp run -S 'only.experiments=["*"]'
 	@$(BIN)/python -m stages.tables --show
 
 test: lint

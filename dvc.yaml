@@ -1,44 +1,49 @@
-# docs/architecture.md explains the stages. `plan` gives each of the others a small file with its own settings and the
-# hash of its own code, so a stage reruns only when that file changes.
+# docs/pipeline.md explains the stages. `plan` gives each a key, the hash of its own settings and code less comments, so
+# a stage reruns only when that or an input changes.
+# A file that a stage writes for a later one is a `params` entry, since `--dry` stops at a `deps` entry that is missing.
+params: [params.yaml]
 stages:
   plan:
     cmd: python -m stages.plan
-    deps: [stages/plan.py, src/feddg, plugins]
-    params: [profile, only, profiles, datasets, recipes, experiments, tables]
+    deps: [params.yaml, stages, src/feddg, plugins]
     outs: [plan]
   download:
     foreach: [demo, pacs, office_home, vlcs]
     do:
       cmd: python -m stages.download ${item}
-      deps: [stages/download.py, src/feddg/data, "plan/data/${item}.json"]
+      params:
+        - plan/keys/data/${item}.json:
       outs: ["data/images/${item}"]
   ingest:
     foreach: ${datasets}
     do:
       cmd: python -m stages.download ${key}
-      deps: [stages/download.py, src/feddg/data, "plan/data/${key}.json", "${item.path}"]
-      params: ["datasets.${key}"]
+      deps: ["${item.path}"]
+      params:
+        - plan/keys/data/${key}.json:
       outs: ["data/images/${key}"]
   split:
     cmd: python -m stages.split
-    deps: [stages/split.py, src/feddg/data/split.py, plan/split.json, data/images]
+    deps: [data/images]
+    params:
+      - plan/keys/split.json:
     outs: [data/splits]
   parts:
     foreach: ${recipes}
     do:
       cmd: python -m stages.parts ${key}
-      deps: [stages/parts.py, src/feddg/parts, "plan/parts/${key}.json", data/images]
+      deps: [data/images]
+      params:
+        - plan/keys/parts/${key}.json:
       outs: ["data/parts/${key}"]
   train:
     foreach: ${experiments}
     do:
       cmd: python -m stages.train ${profile} ${key}
-      deps:
-        - stages/train.py
-        - plan/train/${key}.json
-        - data/splits/experiments/${key}.json
-        - data/parts/${item.recipe}/${key}.json
-      params: ["experiments.${key}"]
+      params:
+        - plan/keys/train/${key}.json:
+        - data/splits/experiments/${key}.json:
+        - data/parts/${item.recipe}/${key}.json:
       outs: ["runs/${profile}/${key}"]
   evaluate:
     cmd: python -m stages.evaluate ${profile}
@@ -48,25 +53,27 @@ stages:
       - src/feddg/pipeline/report.py
       - src/feddg/reporting/series.py
       - src/feddg/reporting/write.py
-      - plan/report.json
       - runs/${profile}
+    params:
+      - plan/keys/report.json:
     outs: ["data/evaluated/${profile}"]
     metrics:
       - reports/${profile}/metrics.json: {cache: false}
     plots:
-      - reports/${profile}/curves: {cache: false, x: round, y: source_val}
+      - reports/${profile}/curves: {x: round, y: source_val}
   tables:
     cmd: python -m stages.tables
     deps:
       - stages/tables.py
       - src/feddg/pipeline/report.py
       - src/feddg/reporting
-      - plan/report.json
-      - data/evaluated/${profile}
+    params:
+      - plan/keys/report.json:
+      - data/evaluated/${profile}/key.json:
     outs:
-      - reports/${profile}/results.csv: {cache: false}
       - reports/${profile}/tables.md: {cache: false}
-      - reports/${profile}/tables.tex: {cache: false}
-      - reports/${profile}/tables.csv: {cache: false}
-      - reports/${profile}/tex: {cache: false}
-      - reports/${profile}/index.html: {cache: false}
+      - reports/${profile}/results.csv
+      - reports/${profile}/tables.tex
+      - reports/${profile}/tables.csv
+      - reports/${profile}/tex
+      - reports/${profile}/index.html

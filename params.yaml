@@ -10,10 +10,17 @@ only:
 
 profiles:
   demo:
-    note: a demonstration on 200 drawn images, which ranks nothing
+    note: a demonstration that ranks nothing
     datasets: [demo]
+    drawn_images: 40
     seeds: [0]
-    leave_out: ["*_cnn_released", "*_ccnet_released", "ccnet_*_released", agglomerator_released, distill_released]
+    # `only.experiments: ["*"]` runs these too. An experiment that you add runs at once.
+    leave_out: [
+      "*_released", ga, csac, elcfs, ccst, fadh, stablefdg, copa, deepall, central_mixstyle, central_efdmix,
+      central_dsu, central_rsc, csa_supcon, csa_cdrm, csa_block1, csa_block2, csa_block3, csa_block123, dsu, advstyle,
+      am, mixstyle, efdmix, randaug, csa_kl, csa_cofc, fedavg_cnn, am_cnn, am_ccnet, fedprox_cnn, fedprox_ccnet,
+      rsc_cnn, rsc_ccnet, scaffold_cnn, scaffold_ccnet, agglomerator, distill, ccnet_1head, ccnet_2heads,
+      control_cells, control_linear, ccnet_eq1]
     held_out: {demo: [painted]}
     every_domain: [fedavg, mcsad, fedavg_ccnet, frozen_dinov2]
     recipes:
@@ -21,7 +28,7 @@ profiles:
         precision: fp32
         image_size: 64
         rounds: 2
-        local_steps: 4
+        local_steps: 2
         batch_size: 8
         freeze_batch_norm: true
         optimizer: {lr: 0.001, schedule: constant}

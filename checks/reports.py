@@ -1,5 +1,6 @@
 """Renders the committed reports again from their records."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 from feddg.errors import FedDGError
-from feddg.files import write_json
+from feddg.files import file_digest, read_json, write_json
 from feddg.params import Filters, merged, read_params
 from feddg.pipeline.plan import plan_tasks, report_plan
 from feddg.pipeline.report import profile_series, write_profile_report
@@ -15,8 +16,10 @@ from feddg.reporting.published import PAPER_SETTINGS
 from feddg.reporting.write import write_metrics
 from stages.common import REPORTS, start
 
-# The page's charts differ from one version of matplotlib to the next.
-_COMPARED = ("results.csv", "metrics.json", "tables.*", "tex/*", "curves/*")
+EXPECTED = Path("checks/expected_reports.json")
+_COMMITTED = ("tables.md", "metrics.json")
+# EXPECTED holds their hashes. The page is left out: its charts differ from one version of matplotlib to the next.
+_HASHED = ("results.csv", "tables.csv", "tables.tex", "tex/*", "curves/*")
 
 
 def reports(update: Annotated[bool, typer.Option("--update", help="Rewrite them.")] = False) -> None:
@@ -25,6 +28,7 @@ def reports(update: Annotated[bool, typer.Option("--update", help="Rewrite them.
     if update:
         tasks = plan_tasks(params.sliced("paper"))
         write_json(PAPER_SETTINGS, merged([{task.experiment: {task.dataset: task.settings.hash()}} for task in tasks]))
+    hashes = {}
     for folder in [records.parent for records in sorted(REPORTS.glob("*/records")) if records.parent.name != "demo"]:
         plan = report_plan(params.sliced(folder.name))
         with TemporaryDirectory() as scratch:
@@ -32,10 +36,20 @@ def reports(update: Annotated[bool, typer.Option("--update", help="Rewrite them.
             series = profile_series(folder, plan, Path(scratch))
             write_metrics(fresh, series)
             write_profile_report(fresh, plan, series, Path(scratch))
-            for file in (file.relative_to(fresh) for pattern in _COMPARED for file in fresh.glob(pattern)):
-                if not (folder / file).is_file() or (folder / file).read_bytes() != (fresh / file).read_bytes():
-                    raise FedDGError(f"{folder / file} is not what the records give: run `make reports`")
+            hashes[folder.name] = _hashes(fresh, _HASHED)
+            found = hashes[folder.name] | _hashes(fresh, _COMMITTED)
+        if not update:
+            expected = read_json(EXPECTED).get(folder.name, {}) | _hashes(folder, _COMMITTED)
+            if wrong := sorted({name for name, _ in found.items() ^ expected.items()}):
+                raise FedDGError(f"the records give another {folder / wrong[0]} than was committed: run `make reports`")
         typer.echo(f"{folder} matches its records.")
+    if update:
+        write_json(EXPECTED, hashes)
+
+
+def _hashes(folder: Path, patterns: Sequence[str]) -> dict[str, str]:
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern))
+    return {file.relative_to(folder).as_posix(): file_digest(file)[:16] for file in files}
 
 
 if __name__ == "__main__":

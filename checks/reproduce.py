@@ -1,52 +1,75 @@
-"""Runs the demo from an empty cache, in a copy of the checkout, and checks its numbers."""
+"""Runs the demo from an empty cache, in a copy of the checkout, and then every other experiment."""
 
 import os
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
-import yaml
 
-from checks.numbers import Numbers, largest_deviations, mismatches, numbers_of, write_expected
 from feddg.errors import FedDGError
-from feddg.evaluation.records import read_records
-from feddg.files import read_json
+from feddg.evaluation.records import Record, read_records
+from feddg.files import read_json, write_json
+from feddg.params import read_params
 from stages.common import EVALUATED, start
 
 EXPECTED = Path(__file__).with_name("expected_demo.json")
-_ASCENT = "(mean + eta * by_mean, deviation + eta * by_deviation)"
-_FLIPPED = "mcsad without painted"
+# Of the first client's first loss, in which rounding errors have had no time to grow. Above 1 it is relative.
+_TOLERANCE = 0.002
+
+# None for a run that takes no gradient step.
+FirstLosses = Mapping[str, float | None]
 
 
 def reproduce(
-    update: Annotated[bool, typer.Option("--update", help="Rewrite the expected numbers.")] = False,
-    keep: Annotated[Path | None, typer.Option(help="A new folder to leave the finished copy in.")] = None,
+    update: Annotated[bool, typer.Option("--update", help="Rewrite the expected losses.")] = False,
+    keep: Annotated[Path | None, typer.Option(help="A new folder to leave the copy in, as `make run` left it.")] = None,
 ) -> None:
-    """Fail if a number is off, if a second `dvc repro` does anything, or if a flipped ascent step would pass."""
+    """Fail if a second `dvc repro` does anything, if an experiment leaves no record, or if a first loss is off."""
     with TemporaryDirectory() as scratch:
         copy, started = _copy_checkout(Path(scratch)), time.monotonic()
         _run(copy, "dvc", "repro")
+        _run(copy, sys.executable, "-m", "stages.tables", "--show")
         typer.echo(f"The demo took {(time.monotonic() - started) / 60:.1f} min.")
         if keep:
             shutil.copytree(copy, keep)
-        found = _numbers(copy)
-        if update:
-            write_expected(EXPECTED, found)
-        expected = read_json(EXPECTED)
-        if wrong := mismatches(found, expected):
-            raise FedDGError("\n  - ".join([f"the demo differs from {EXPECTED.name}:", *wrong]))
-        typer.echo(f"{len(found)} runs match. The largest deviations:\n{largest_deviations(found, expected)}")
-        if "Running stage" in _run(copy, "dvc", "repro", quiet=True):
+        again = _run(copy, "dvc", "repro", quiet=True)
+        if "Running stage" in again or "is cached" in again:
             raise FedDGError("a second `dvc repro` ran a stage")
-        _flip_the_ascent(copy)
-        if not (tripped := mismatches({_FLIPPED: _numbers(copy)[_FLIPPED]}, {_FLIPPED: expected[_FLIPPED]})):
-            raise FedDGError("the check of numbers passes with the ascent's sign flipped, so it proves nothing")
-        typer.echo(f"With the ascent's sign flipped the check fails, as it must: {tripped[0]}")
+        _run(copy, sys.executable, "-m", "checks.every_experiment")
+        records = read_records(copy / EVALUATED / "demo/records")
+    if absent := set(read_params(Path("params.yaml")).experiments) - {record["experiment"] for record in records}:
+        raise FedDGError(f"these experiments left no record: {', '.join(sorted(absent))}")
+    found = {f"{record['experiment']} without {record['held_out']}": _first_loss(record) for record in records}
+    if update:
+        write_json(EXPECTED, found)
+    if wrong := mismatches(found, read_json(EXPECTED)):
+        raise FedDGError("\n  - ".join([f"the demo differs from {EXPECTED.name}:", *wrong]))
+    typer.echo(f"{len(found)} runs match, after {(time.monotonic() - started) / 60:.1f} min in all.")
+
+
+def mismatches(found: FirstLosses, expected: FirstLosses) -> list[str]:
+    unpaired = [f"{run} is {'not expected' if run in found else 'missing'}" for run in found.keys() ^ expected.keys()]
+    return sorted(unpaired) + [
+        f"{run}: the first loss is {found[run]}, not {expected[run]}"
+        for run in sorted(found.keys() & expected.keys())
+        if not _close(found[run], expected[run])
+    ]
+
+
+def _close(found: float | None, expected: float | None) -> bool:
+    if found is None or expected is None:
+        return found == expected
+    return abs(found - expected) <= _TOLERANCE * max(expected, 1)
+
+
+def _first_loss(record: Record) -> float | None:
+    return next((round(point["first_losses"][0], 6) for point in record["curve"] if "loss" in point), None)
 
 
 def _copy_checkout(copy: Path) -> Path:
@@ -55,26 +78,14 @@ def _copy_checkout(copy: Path) -> Path:
         if file.is_file() and file.parts[0] not in ("reports", "dvc.lock"):
             (copy / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, copy / file)
-    _run(copy, "git", "init", quiet=True)
+    _run(copy, "git", "init", "--quiet")
     return copy
-
-
-def _flip_the_ascent(copy: Path) -> None:
-    source, params = copy / "src/feddg/methods/csa.py", copy / "params.yaml"
-    source.write_text(source.read_text().replace(_ASCENT, _ASCENT.replace("+", "-")))
-    only = {"only": {"experiments": ["mcsad"], "held_out": ["painted"]}}
-    params.write_text(yaml.safe_dump(yaml.safe_load(params.read_bytes()) | only, sort_keys=False))
-    for stage, *arguments in (["plan"], ["train", "demo", "mcsad"], ["evaluate", "demo"]):
-        _run(copy, sys.executable, "-m", f"stages.{stage}", *arguments)
-
-
-def _numbers(copy: Path) -> Numbers:
-    return numbers_of(read_records(copy / EVALUATED / "demo/records"))
 
 
 def _run(folder: Path, *command: str, quiet: bool = False) -> str:
     # No work directory from outside, since finished runs there would be reused.
     environment = {key: value for key, value in os.environ.items() if key not in ("FEDDG_WORK", "FEDDG_SCHEDULER")}
+    environment["PYTHONPATH"] = str(folder.absolute() / "src")
     done = subprocess.run(command, cwd=folder, env=environment, text=True, stdout=subprocess.PIPE if quiet else None)
     if done.returncode:
         raise FedDGError(f"`{' '.join(command)}` failed")

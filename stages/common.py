@@ -1,14 +1,16 @@
 """Where the stages find one another's outputs, and how each is started."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from feddg.errors import exit_on_error
-from feddg.files import building
+from feddg.files import building, read_json
 
 PLAN = Path("plan")
 IMAGES = Path("data/images")
@@ -17,6 +19,17 @@ PARTS = Path("data/parts")
 EVALUATED = Path("data/evaluated")
 RUNS = Path("runs")
 REPORTS = Path("reports")
+
+
+def planned(file: str) -> Any:
+    """What `plan` asks of a stage. It is empty if the profile does not need the stage."""
+    return read_json(PLAN / f"{file}.json")
+
+
+def workspace() -> Path:
+    """The checkout itself, also for `dvc exp run --temp` and `--queue`, whose copy of it is deleted afterwards."""
+    root = Path(os.environ.get("DVC_ROOT", ".")).resolve()
+    return root if Path.cwd().is_relative_to((root / ".dvc/tmp").resolve()) else Path.cwd()
 
 
 def leave_out(folder: Path) -> None:
@@ -35,6 +48,10 @@ def importing_torch() -> Iterator[None]:
 
 
 def start(command: Callable[..., None]) -> None:
+    if (home := workspace()) != Path.cwd():
+        for name, default in {"FEDDG_WORK": ".work", "FEDDG_DATA": "", "FEDDG_WEIGHTS": ""}.items():
+            if folder := os.environ.get(name) or default:
+                os.environ[name] = str(home / Path(folder).expanduser())
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command()(command)
     with exit_on_error():

@@ -1,13 +1,13 @@
 from functools import cache
 
-from feddg.files import building, digest, read_json, work_directory, write_json
-from stages.common import IMAGES, PARTS, PLAN, start
+from feddg.files import building, digest, work_directory, write_json
+from stages.common import IMAGES, PARTS, importing_torch, planned, start
 
 
 def parts(recipe: str) -> None:
     """Cache the SAM masks and embeddings that RECIPE's experiments read, if any do, and write an index of hashes."""
     with building(PARTS / recipe) as fresh:
-        for experiment, wanted in read_json(PLAN / "parts" / f"{recipe}.json").items():
+        for experiment, wanted in planned(f"parts/{recipe}").items():
             used = {}
             for dataset, values in wanted.items():
                 index = _fill(dataset, values["precision"], **values["parts"])
@@ -18,11 +18,13 @@ def parts(recipe: str) -> None:
 
 @cache
 def _fill(dataset: str, precision: str, **options: object) -> dict[str, object]:
-    from feddg.config import Settings
-    from feddg.data.dataset import Dataset
-    from feddg.options import validated
-    from feddg.pipeline.grid import fill_parts
-    from feddg.pipeline.workers import open_workers
+    with importing_torch():
+        from feddg.config import Settings
+        from feddg.data.dataset import Dataset
+        from feddg.options import validated
+        from feddg.parts import embed  # noqa: F401  Forked workers need not import timm again.
+        from feddg.pipeline.grid import fill_parts
+        from feddg.pipeline.workers import open_workers
 
     settings = validated(Settings, {"parts": options, "precision": precision})
     with open_workers() as workers:

@@ -1,5 +1,5 @@
-from feddg.files import building, digest, read_json, write_json
-from stages.common import IMAGES, PLAN, SPLITS, start
+from feddg.files import building, digest, write_json
+from stages.common import IMAGES, SPLITS, planned, start
 
 
 def split() -> None:
@@ -9,7 +9,7 @@ def split() -> None:
 
     hashes: dict[str, str] = {}
     with building(SPLITS) as fresh:
-        for experiment, wanted in read_json(PLAN / "split.json").items():
+        for experiment, wanted in planned("split").items():
             used = {}
             for name, values in wanted.items():
                 options = SplitOptions(**values)

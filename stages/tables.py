@@ -2,24 +2,23 @@ from typing import Annotated
 
 import typer
 
-from feddg.files import read_json
-from stages.common import EVALUATED, PLAN, REPORTS, start
+from stages.common import EVALUATED, REPORTS, planned, start
 
 
-def tables(show: Annotated[bool, typer.Option("--show", help="Only print the summary.")] = False) -> None:
+def tables(show: Annotated[bool, typer.Option("--show", help="Only print the last run's table.")] = False) -> None:
     """Render the profile's records as Markdown, LaTeX, CSV and one HTML page."""
+    from feddg.evaluation.records import read_records
     from feddg.pipeline.report import profile_series, write_profile_report
-    from feddg.reporting.formats import plain_text
-    from feddg.reporting.tables import summary_tables
+    from stages.headline import headline
 
-    plan = read_json(PLAN / "report.json")
+    plan = planned("report")
     folder, kept = REPORTS / plan["profile"], EVALUATED / plan["profile"]
     series = profile_series(folder, plan, kept)
     if show:
-        typer.echo("\n\n".join(map(plain_text, summary_tables(series))))
+        typer.echo(headline(series, read_records(kept / "records")))
     else:
         write_profile_report(folder, plan, series, kept)
-    typer.echo(f"\nTables: {folder / 'tables.md'}\nReport: {folder / 'index.html'}")
+    typer.echo(f"\nTables, with each row's setting: {folder / 'tables.md'}\nReport: {folder / 'index.html'}")
 
 
 if __name__ == "__main__":

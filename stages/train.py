@@ -1,34 +1,44 @@
 import shutil
+from typing import TYPE_CHECKING
 
 from feddg.files import building, read_json, work_directory, write_json
-from stages.common import IMAGES, PLAN, RUNS, SPLITS, importing_torch, leave_out, start
+from stages.common import IMAGES, RUNS, SPLITS, importing_torch, leave_out, planned, start
+
+if TYPE_CHECKING:
+    from feddg.pipeline.job import Job
 
 
 def train(profile: str, experiment: str) -> None:
     """Run EXPERIMENT on each data set, held-out domain and seed. A run goes on from where it was stopped."""
-    if not (tasks := read_json(PLAN / "train" / f"{experiment}.json")):
+    if not planned(f"train/{experiment}"):
         leave_out(RUNS / profile / experiment)
         return
     with importing_torch():
         import torchvision  # noqa: F401
 
-        from feddg.data.dataset import Dataset
-        from feddg.data.split import read_split
         from feddg.pipeline.grid import run_jobs
         from feddg.pipeline.job import RESULT
-        from feddg.pipeline.plan import Task
         from feddg.pipeline.workers import open_workers
 
-    jobs, splits = [], read_json(SPLITS / "experiments" / f"{experiment}.json")
-    for name, task in tasks.items():
-        dataset = Dataset(IMAGES.resolve() / name)
-        split = read_split(SPLITS / splits[name]["file"], dataset)
-        jobs += Task.from_description(experiment, name, task).jobs(dataset, split)
+    jobs = planned_jobs(experiment)
     with open_workers() as workers, building(RUNS / profile / experiment) as fresh:
         for number, done in enumerate(run_jobs(jobs, work_directory(), workers)):
             write_json(fresh / f"{number:03}" / RESULT, done.result)
             for figure in done.figures:
                 shutil.copy(figure, fresh / f"{number:03}")
+
+
+def planned_jobs(experiment: str) -> "list[Job]":
+    from feddg.data.dataset import Dataset
+    from feddg.data.split import read_split
+    from feddg.pipeline.plan import Task
+
+    jobs, splits = [], read_json(SPLITS / "experiments" / f"{experiment}.json")
+    for name, task in planned(f"train/{experiment}").items():
+        dataset = Dataset(IMAGES.resolve() / name)
+        split = read_split(SPLITS / splits[name]["file"], dataset)
+        jobs += Task.from_description(experiment, name, task).jobs(dataset, split)
+    return jobs
 
 
 if __name__ == "__main__":

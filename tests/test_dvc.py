@@ -1,7 +1,8 @@
-"""What DVC reruns, in a copy of the repository with three tiny experiments."""
+"""What DVC reruns, in a copy of the repository with three tiny experiments. Each test commits what it changed."""
 
 import csv
 import json
+import os
 import re
 import shutil
 
@@ -14,8 +15,12 @@ from tests.support import ROOT, TINY, copy_source, shell, site_names, write_imag
 pytestmark = pytest.mark.slow
 
 
+def dvc(repository, *arguments):
+    return shell("dvc", *arguments, cwd=repository, env=os.environ | {"FEDDG_WORKERS": "1"})
+
+
 def ran(repository, *arguments):
-    return set(re.findall(r"Running stage '(.*)'", shell("dvc", *arguments, cwd=repository)))
+    return set(re.findall(r"Running stage '(.*)'", dvc(repository, *arguments)))
 
 
 def commit(repository):
@@ -27,16 +32,33 @@ def append(path, text):
     path.write_text(path.read_text() + text)
 
 
+def clone(repository, folder):
+    shell("git", "clone", "-c", "user.name=Test", "-c", "user.email=test@localhost", repository, folder)
+    return folder
+
+
+def records(repository, experiment):
+    return [json.loads(file.read_text()) for file in repository.glob(f"reports/demo/records/{experiment}-*")]
+
+
+def finished_runs(repository):
+    return set((repository / ".work/runs").glob("[!.]*"))
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = copy_source(tmp_path_factory.mktemp("repository"), "stages", "plugins", ".dvc")
-    for name in ("dvc.yaml", ".dvcignore", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
+    for name in ("dvc.yaml", ".dvcignore", ".gitignore", "data/images/.keep", "runs/demo/.keep", "runs/paper/.keep"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
     write_images(folder / "images", site_names())
     params = {
         "profile": "demo",
         "only": {},
-        "profiles": {"demo": {"datasets": ["mine"], "seeds": [0], "leave_out": ["unused"]}},
+        "profiles": {
+            "demo": {"datasets": ["mine"], "seeds": [0], "leave_out": ["unused"], "held_out": {"mine": ["north"]}},
+            "paper": {"datasets": ["pacs"], "seeds": [0]},
+        },
         "datasets": {"mine": {"path": "images"}},
         "recipes": {"tiny": nested(TINY)},
         "experiments": {
@@ -56,12 +78,42 @@ def repository(tmp_path_factory):
 
 def test_a_second_repro_runs_nothing(repository):
     assert ran(repository, "repro") == set()
-    metrics = json.loads(shell("dvc", "metrics", "show", "--json", cwd=repository))[""]["data"]
+    metrics = json.loads(dvc(repository, "metrics", "show", "--json"))[""]["data"]
     assert metrics["reports/demo/metrics.json"]["data"]["dsu"]["mine"]["source_val"] >= 0
-    assert "source_val" in shell("dvc", "plots", "show", "--json", cwd=repository)
+    assert "source_val" in dvc(repository, "plots", "show", "--json")
 
 
-def test_table_code_and_methods_retrain_only_what_uses_them(repository):
+def test_a_fresh_clone_pulls_the_results_and_runs_nothing(repository, tmp_path):
+    dvc(repository, "remote", "add", "--default", "store", tmp_path / "remote")
+    dvc(repository, "push")
+    commit(repository)
+    other = clone(repository, tmp_path / "clone")
+    assert not (other / "reports/demo/results.csv").exists()
+    dvc(other, "pull")
+    assert ran(other, "repro") == set()
+    for file in ("reports/demo/results.csv", "reports/demo/index.html"):
+        assert (other / file).read_bytes() == (repository / file).read_bytes()
+    assert not (other / ".work").exists()
+
+
+def test_a_dry_run_of_another_profile_works_in_a_fresh_clone(repository, tmp_path):
+    other = clone(repository, tmp_path / "clone")
+    printed = dvc(other, "exp", "run", "--dry", "-S", "profile=paper")
+    assert "stages.train paper dsu" in printed and "stages.tables" in printed
+    assert shell("git", "status", "--porcelain", cwd=other) == ""
+
+
+def test_comments_and_docstrings_rerun_nothing_but_the_plan(repository):
+    for name in ("methods/dsu", "federation/client", "data/images", "data/split", "parts/embed", "pipeline/job"):
+        file = repository / f"src/feddg/{name}.py"
+        file.write_text(file.read_text().replace('"""', '"""Reworded. ', 1) + "# A remark.\n")
+    for name in ("download", "split", "parts", "train", "common"):
+        append(repository / f"stages/{name}.py", "# A remark.\n")
+    assert ran(repository, "repro") == {"plan"}
+    commit(repository)
+
+
+def test_code_reruns_only_what_uses_it(repository):
     source = repository / "src/feddg"
     append(source / "reporting/tables.py", "EDITED = True\n")
     append(source / "methods/dsu.py", "EDITED = True\n")
@@ -75,21 +127,38 @@ def test_one_changed_setting_reruns_one_experiment(repository):
     stages = ran(repository, "exp", "run", "-S", "experiments.fedavg.image_size=24")
     assert {stage for stage in stages if stage.startswith("train")} == {"train@fedavg"}
     with (repository / "reports/demo/results.csv").open() as file:
-        sizes = {row["experiment"]: row["image_size"] for row in csv.DictReader(file)}
-    assert sizes["fedavg"] == "24"
-    assert [size for name, size in sizes.items() if name.startswith("fedavg@")] == ["32"]
+        sizes = [(row["experiment"], row["image_size"]) for row in csv.DictReader(file)]
+    assert ("fedavg", "24") in sizes
+    assert [size for name, size in sizes if name.startswith("fedavg") and name != "fedavg"] == ["32"]
+    shown = shell("python", "-m", "stages.tables", "--show", cwd=repository)
+    assert sorted(re.findall(r"^(?:fedavg|dsu)\S*", shown, re.MULTILINE)) == ["dsu", "fedavg"]
     commit(repository)
 
 
-def test_temp_runs_its_own_copy_of_the_code(repository):
+def test_temp_runs_its_own_code_and_leaves_its_records_and_runs_in_the_workspace(repository):
     """The installed package lacks the edit, as a workspace that has moved on would."""
-    append(repository / "src/feddg/methods/dsu.py", "DSU.notes = lambda self: ['the queued code']\n")
-    shell("dvc", "exp", "run", "--temp", "--name", "queued", cwd=repository)
-    assert "the queued code" in shell(
-        "git", "show", experiment_ref(repository) + ":reports/demo/tables.md", cwd=repository
-    )
-
-
-def experiment_ref(repository):
+    before = finished_runs(repository)
+    append(repository / "src/feddg/methods/dsu.py", "DSU.notes = lambda self: ['the copied code']\n")
+    dvc(repository, "exp", "run", "--temp", "--name", "copied")
     refs = shell("git", "for-each-ref", "--format=%(refname)", "refs/exps", cwd=repository).split()
-    return next(ref for ref in refs if ref.endswith("/queued"))
+    (ref,) = (ref for ref in refs if ref.endswith("/copied"))
+    assert "the copied code" in shell("git", "show", f"{ref}:reports/demo/tables.md", cwd=repository)
+    assert any("the copied code" in record["notes"] for record in records(repository, "dsu"))
+    assert len(finished_runs(repository) - before) == 1
+    shell("git", "checkout", "src", cwd=repository)
+
+
+def test_a_queued_variant_keeps_its_record_and_exp_show_compares_it(repository):
+    before = finished_runs(repository)
+    dvc(repository, "exp", "run", "--queue", "--name", "longer", "-S", "++experiments.dsu.rounds=5")
+    try:
+        dvc(repository, "exp", "run", "--run-all")
+    finally:
+        dvc(repository, "queue", "stop")
+    assert 5 in [record["settings"]["rounds"] for record in records(repository, "dsu")]
+    assert len(finished_runs(repository) - before) == 1
+    rows = list(csv.DictReader(dvc(repository, "exp", "show", "--csv", "--only-changed").splitlines()))
+    (baseline,) = (row for row in rows if row["rev"] == "workspace")
+    (variant,) = (row for row in rows if row["Experiment"] == "longer")
+    assert (baseline["experiments.dsu.rounds"], variant["experiments.dsu.rounds"]) == ("", "5")
+    assert float(variant["dsu.mine.megabytes_up"]) > float(baseline["dsu.mine.megabytes_up"])

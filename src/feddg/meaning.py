@@ -58,7 +58,7 @@ def _top_level(file: Path) -> tuple[dict[str, list[ast.stmt]], dict[str, str]]:
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
             for name in {node.id for node in names if isinstance(node.ctx, ast.Store)}:
                 defined.setdefault(name, []).append(statement)
-    imported = {}
+    imported: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom | ast.Import):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

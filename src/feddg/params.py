@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from feddg.errors import FedDGError, suggestion
 from feddg.options import Options, validated
@@ -15,6 +15,8 @@ from feddg.options import Options, validated
 Layer = dict[str, Any]
 
 _NOT_SETTINGS = ("recipe", "extends", "benchmarks", "datasets")
+# The data set `demo` has five classes in each of four domains.
+DRAWN_GROUPS = 20
 
 
 class Filters(Options):
@@ -35,7 +37,9 @@ class Profile(Options):
     # By data set, in place of every domain in turn. The experiments in `every_domain` ignore it.
     held_out: dict[str, tuple[str, ...]] = {}
     every_domain: tuple[str, ...] = ()
-    # Shown beside every number of the profile.
+    # The size of the data set `demo`. Each class of a domain needs one image to train on, and one to validate.
+    drawn_images: int = Field(200, ge=2 * DRAWN_GROUPS, le=100 * DRAWN_GROUPS, multiple_of=DRAWN_GROUPS)
+    # Shown beside every number of the profile, on any data set.
     note: str = ""
     recipes: dict[str, Layer] = {}
 

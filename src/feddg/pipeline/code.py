@@ -1,44 +1,67 @@
-"""Hashes of the code that a run uses, found by following imports."""
+"""Hashes of the code that a run uses, found by following imports. Comments and docstrings do not count."""
 
 import ast
-import inspect
 import sys
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 from feddg.config import Settings
-from feddg.files import digest, file_digest
+from feddg.errors import FedDGError
+from feddg.files import digest
+from feddg.meaning import file_meaning
+from feddg.parts.code import embeddings_code, masks_code
+from feddg.parts.options import PartsOptions
 
 _PACKAGE = Path(__file__).parents[1]
 
 
 def code_hash(settings: Settings) -> str:
-    """Of all that a job may execute. Any edit changes it, so that no checkpoint outlives its code."""
+    """Of all that a job may execute, so that no checkpoint outlives its code."""
     starts = [(_PACKAGE / file, _PACKAGE.parent) for file in ("pipeline/job.py", "data/images.py")]
     files = _imported([*starts, *_plugin_files(settings)])
     used = [file for file in files if settings.parts or file.parent != _PACKAGE / "parts"]
-    return digest(sorted(file_digest(file) for file in used))[:16]
+    return digest(sorted(map(file_meaning, used)))[:16]
 
 
 def method_version(settings: Settings) -> str:
-    """Of the backbone's and the methods' own code, less comments and docstrings. A table cell has one version."""
+    """Of the backbone's, the methods' and the parts' own code. A table cell has one version."""
     own = [
         file
         for file in _imported(_plugin_files(settings))
         if not file.is_relative_to(_PACKAGE) or (file.parent.name in ("methods", "models") and file.name != "base.py")
     ]
-    return digest(sorted(map(_meaning, own)))[:8]
+    return digest(sorted(map(file_meaning, own)) + parts_code(settings.parts))[:8]
+
+
+def parts_code(parts: PartsOptions | None) -> list[str]:
+    return [embeddings_code(), *([masks_code()] if parts.regions == "sam" else [])] if parts else []
+
+
+def script_hash(script: Path) -> str:
+    """Of a file, and of all that it imports from feddg."""
+    return digest(sorted(map(file_meaning, _imported([(script, script.parent)]))))[:16]
 
 
 def _plugin_files(settings: Settings) -> list[tuple[Path, Path]]:
-    """Each plugin's file, and the folder that its package is imported from."""
+    """The files that define each plugin, with the folder that their package is imported from."""
     found = []
     for name, kind in settings.plugin_types.items():
-        for module in {kind.__module__, name.partition(":")[0] if ":" in name else kind.__module__}:
-            file = Path(inspect.getfile(sys.modules[module]))
+        modules = {kind.__module__} | {base.__module__ for base in kind.__mro__ if _is_built_in_plugin(base)}
+        # `module:Class` may name a class that the module made or imported. `timm:resnet50` names no module's member.
+        module, _, member = name.partition(":")
+        if getattr(sys.modules.get(module), member, None) is kind:
+            modules.add(module)
+        for module in modules:
+            if not (path := getattr(sys.modules.get(module), "__file__", None)):
+                raise FedDGError(f"{name} has no source file to hash: define it in a module that can be imported")
+            file = Path(path)
             found.append((file, file.parents[module.count(".") + (file.name == "__init__.py")]))
     return found
+
+
+def _is_built_in_plugin(kind: type) -> bool:
+    return kind.__module__.startswith(("feddg.methods.", "feddg.models.")) and not kind.__module__.endswith(".base")
 
 
 def _imported(starts: Iterable[tuple[Path, Path]]) -> set[Path]:
@@ -74,12 +97,3 @@ def _imports(file: Path) -> list[tuple[int, str]]:
                 (node.level, name) for name in (base, *(f"{base}.{alias.name}" for alias in node.names)) if name
             ]
     return imports
-
-
-@cache
-def _meaning(file: Path) -> str:
-    tree = ast.parse(file.read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-    return digest(ast.unparse(tree))

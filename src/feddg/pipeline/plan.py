@@ -7,12 +7,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from feddg.config import Settings, resolve
+from feddg.data import demo
 from feddg.data.benchmarks import BENCHMARKS
 from feddg.data.dataset import Dataset
 from feddg.data.sources import BUILT_IN
 from feddg.data.split import Split
 from feddg.errors import FedDGError, suggestion
-from feddg.params import Params, lookup
+from feddg.params import DRAWN_GROUPS, Params, Profile, lookup
 from feddg.pipeline.code import code_hash, method_version
 from feddg.pipeline.inputs import image_sizes
 from feddg.pipeline.job import Job
@@ -72,7 +73,8 @@ def plan_tasks(params: Params) -> list[Task]:
             if held_out and dataset in BUILT_IN and not set(held_out) & set(BUILT_IN[dataset]):
                 continue
             settings = settings_of(params, experiment, dataset)
-            tasks.append(Task(experiment, dataset, settings, held_out, only.seeds or profile.seeds, profile.note))
+            seeds = only.seeds or profile.seeds
+            tasks.append(Task(experiment, dataset, settings, held_out, seeds, _caveat(profile, dataset)))
     if not tasks:
         raise FedDGError(f"the profile {params.profile} and the lists under `only` leave nothing to run")
     return tasks
@@ -86,9 +88,11 @@ def settings_of(params: Params, experiment: str, dataset: str) -> Settings:
 
 
 def data_needs(params: Params, tasks: Iterable[Task], dataset: str) -> dict[str, Any]:
-    """The arguments of `prepare_data`. Empty if no task uses the data set."""
+    """The arguments of `prepare_planned`. Empty if no task uses the data set."""
     settings = [task.settings for task in tasks if task.dataset == dataset]
     own = params.datasets[dataset].model_dump() if dataset in params.datasets else {}
+    if dataset == demo.NAME and not own:
+        own = {"per_class": params.profiles[params.profile].drawn_images // DRAWN_GROUPS}
     sizes = sorted({size for each in settings for size in image_sizes(each)})
     published = any(each.split.kind == "published" for each in settings)
     return {"sizes": sizes, "published_split": published, **own} if settings else {}
@@ -110,6 +114,11 @@ def report_plan(params: Params) -> dict[str, Any]:
 def identity(settings: Settings) -> dict[str, str]:
     """What the records of a run with these settings, under today's code, would say."""
     return {"setting": settings.hash(), "method_version": method_version(settings)}
+
+
+def _caveat(profile: Profile, dataset: str) -> str:
+    is_drawn = dataset == demo.NAME and profile.note
+    return f"{profile.note}, on {profile.drawn_images} drawn images" if is_drawn else profile.note
 
 
 def _datasets(params: Params) -> tuple[str, ...]:

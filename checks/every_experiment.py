@@ -1,0 +1,48 @@
+"""The pipeline's stages for every experiment, in one process. checks.reproduce runs it in a copy of the checkout.
+
+Under DVC each experiment would import torch anew, and one with a single run would leave all cores but one idle.
+"""
+
+import os
+from pathlib import Path
+
+from feddg.files import work_directory
+from feddg.params import read_params
+from feddg.pipeline.grid import run_jobs
+from feddg.pipeline.plan import plan_tasks
+from feddg.pipeline.workers import open_workers
+from stages.common import start
+from stages.download import download
+from stages.evaluate import evaluate
+from stages.parts import parts
+from stages.plan import write_plan
+from stages.split import split
+from stages.tables import tables
+from stages.train import planned_jobs, train
+
+_ONE_STEP = {"rounds": 1, "local_steps": 1}
+
+
+def every_experiment() -> None:
+    """Run the demo with no experiment left out. Those that it usually leaves out take one step, for a first loss."""
+    params = read_params(Path("params.yaml")).sliced("demo")
+    usual = {task.experiment for task in plan_tasks(params)}
+    experiments = {name: entry if name in usual else entry | _ONE_STEP for name, entry in params.experiments.items()}
+    params = params.sliced(experiments=["*"]).model_copy(update={"experiments": experiments})
+    write_plan(params)
+    download("demo")
+    split()
+    for recipe in params.recipes:
+        parts(recipe)
+    with open_workers() as workers:
+        run_jobs([job for name in params.experiments for job in planned_jobs(name)], work_directory(), workers)
+    # Only collecting is left, which needs no pool.
+    os.environ["FEDDG_WORKERS"] = "1"
+    for name in params.experiments:
+        train("demo", name)
+    evaluate("demo")
+    tables()
+
+
+if __name__ == "__main__":
+    start(every_experiment)

@@ -1,0 +1,46 @@
+"""What `make run` prints last: a table that fits on one screen."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from feddg.evaluation.records import Record, variant
+from feddg.reporting.formats import plain_text
+from feddg.reporting.series import Series
+from feddg.reporting.tables import summary_tables
+
+_HIDDEN_COLUMNS = ("Last round", "MB sent", "Notes")
+_MOST_NOTES = 6
+
+
+def headline(series: Sequence[Series], latest: Sequence[Record]) -> str:
+    """The rows that `latest` has runs in, without earlier variants or each row's setting."""
+    wanted = set(map(_row_of, latest))
+    shown = [each for each in series if _row_of(each.first) in wanted]
+    blocks = []
+    for table in summary_tables(shown):
+        (grid,) = table.grids
+        kept = [place for place, (_, heading) in enumerate(grid.columns) if heading not in _HIDDEN_COLUMNS]
+        rows = [[row[place] for place in kept] for row in grid.rows]
+        short = replace(grid, columns=[grid.columns[place] for place in kept], rows=rows, footnotes=[])
+        title = f"Accuracy (%) on each held-out domain of {grid.dataset}, at the round chosen on source validation"
+        notes = _notes([each for each in shown if each.dataset == grid.dataset])
+        blocks.append(plain_text(replace(table, title=title, note="\n".join(notes), grids=[short])))
+    return "\n\n".join(blocks)
+
+
+def _row_of(record: Record) -> tuple[str, str, str]:
+    return record["experiment"], record["dataset"], variant(record)
+
+
+def _notes(series: Sequence[Series]) -> list[str]:
+    """Those of all rows come first. The first note of a series is its setting."""
+    rows_of = defaultdict(list)
+    for each in series:
+        for note in each.notes()[1:]:
+            rows_of[note].append(each.name)
+    lines = [f"- {note}" for note, rows in rows_of.items() if len(rows) == len(series)]
+    lines += [f"- {', '.join(rows)}: {note}" for note, rows in rows_of.items() if len(rows) < len(series)]
+    if len(lines) > _MOST_NOTES:
+        lines[_MOST_NOTES - 1 :] = [f"- {len(lines) - _MOST_NOTES + 1} more notes stand under the full table"]
+    return lines
