@@ -24,7 +24,7 @@ from feddg.flower.launch import LOOPBACK
 from feddg.flower.study import STUDY, Study
 from tests.support import same_bits
 from tests.test_flower import arrange
-from tests.test_flower_processes import ONE_ROUND, in_process
+from tests.test_flower_processes import ONE_ROUND, in_process, quick_nodes
 
 ALLOWED, FORBIDDEN = "/v1/fleet/pull-messages", "/v1/control/start-run"
 PROTOBUF = {"content-type": "application/protobuf"}
@@ -234,7 +234,7 @@ def test_flower_refuses_an_unregistered_key(real, tmp_path):
 def test_sites_train_through_the_gateway_and_no_app_is_submitted_through_it(real, drawn, tmp_path, capfd):
     launch.write_connection(tmp_path / "outside", f"{LOOPBACK}:{real.public}", real.folder / "ca.crt")
     sites = [site_folder(real.root / "study", site) for site in ("flat", "neon")]
-    with launch.supernode(sites[0], sites[0] / "log"), launch.supernode(sites[1], sites[1] / "log"):
+    with quick_nodes(), launch.supernode(sites[0], sites[0] / "log"), launch.supernode(sites[1], sites[1] / "log"):
         with pytest.raises(FedDGError, match="ended early"):
             launch.submit(real.folder, tmp_path / "out", tmp_path / "outside")
         assert "Status/403" in capfd.readouterr().err

@@ -1,6 +1,6 @@
 """Flower's own processes on loopback. test_flower_gateway.py has those that concern who may connect.
 
-Each message starts a process that imports torch, so only the test of restarts has a second round.
+Each message starts a process, so only the test of restarts has a second round.
 """
 
 import csv
@@ -23,6 +23,7 @@ from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 from feddg.flower import launch
 from feddg.flower.credentials import site_folder
+from tests import quick_flower
 from tests.support import TINY, TINY_PARTS, flags, same_bits, shell, train
 from tests.test_every_method import METHODS
 from tests.test_flower import arrange
@@ -30,26 +31,21 @@ from tests.test_flower import arrange
 pytestmark = pytest.mark.slow
 
 ONE_ROUND = TINY | {"rounds": 1}
-# The SuperLink gives a node up after two missed heartbeats, and no flag shortens them.
-QUICK_SUPERNODE = """
-import sys
-from flwr.common import constant
-from flwr.supernode.cli.flower_supernode import flower_supernode
-for name, module in list(sys.modules.items()):
-    if name.startswith("flwr.") and "HEARTBEAT_DEFAULT_INTERVAL" in vars(module):
-        module.HEARTBEAT_DEFAULT_INTERVAL = constant.HEARTBEAT_MIN_INTERVAL
-sys.argv.pop(0)
-flower_supernode()
-"""
 
 
-@pytest.fixture
-def quick_to_reconnect(monkeypatch):
+@contextmanager
+def quick_nodes():
+    """SuperNodes that this process starts run under quick_flower.py. Those of `feddg flower try` do not."""
     running = launch._running
-    monkeypatch.setattr(launch, "_RETRY_SECONDS", 1)
-    monkeypatch.setattr(
-        launch, "_running", lambda command, *more: running([sys.executable, "-c", QUICK_SUPERNODE, *command], *more)
-    )
+
+    def quickly(command, *more):
+        shim = [sys.executable, quick_flower.__file__] if command[0] == "flower-supernode" else []
+        return running([*shim, *command], *more)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_RETRY_SECONDS", 1)
+        patch.setattr(launch, "_running", quickly)
+        yield
 
 
 def processes(*words):
@@ -89,7 +85,7 @@ def two_sites(folder, drawn, experiment, settings):
         timeout=300,
     )
     stop = threading.Event()
-    with ThreadPoolExecutor() as nodes:
+    with quick_nodes(), ThreadPoolExecutor() as nodes:
         try:
             for own in (site_folder(folder / "study", site) for site in study.sites):
                 nodes.submit(launch.stay_connected, own, stop, own / "log")
@@ -144,7 +140,7 @@ def test_flower_trains_the_in_process_model(drawn, encoder, tmp_path, experiment
     )
 
 
-def test_flower_scaffold_survives_a_restarted_server_and_a_killed_site(drawn, tmp_path, quick_to_reconnect):
+def test_flower_scaffold_survives_a_restarted_server_and_a_killed_site(drawn, tmp_path):
     neon = site_folder(tmp_path / "study", "neon")
     with two_sites(tmp_path, drawn, *METHODS["scaffold"]) as server:
         with subprocess.Popen(server) as first:
