@@ -1,15 +1,15 @@
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from feddg.data.demo import draw_demo
 from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
-from tests.support import ENCODER
+from tests.support import ENCODER, write_untrained
 
 os.environ |= {"DVC_NO_ANALYTICS": "1", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 # Tiny models gain nothing from threads, and the processes that tests start must give this one's bits.
@@ -22,18 +22,9 @@ for name in ("FEDDG_WORK", "FEDDG_WORKERS", "FEDDG_SCHEDULER"):
 @pytest.fixture(scope="session")
 def untrained(tmp_path_factory):
     """Writes a timm architecture's random weights where FEDDG_WEIGHTS finds them."""
-    import timm
-
     folder = tmp_path_factory.mktemp("weights")
     os.environ["FEDDG_WEIGHTS"] = str(folder)
-
-    def write(name):
-        torch.manual_seed(0)
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        save_file(timm.create_model(name.removeprefix("timm/")).state_dict(), folder / name / "model.safetensors")
-        return name
-
-    return write
+    return partial(write_untrained, folder)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from feddg import cli
 from feddg.config import resolve
@@ -100,6 +100,16 @@ def write_images(root, names, size=12):
         random = np.random.default_rng(list(name.encode()))
         Image.fromarray(random.integers(0, 256, (size, size, 3), np.uint8)).save(root / name)
     return root
+
+
+def write_untrained(folder, name):
+    """A timm architecture's random weights, as FEDDG_WEIGHTS holds them."""
+    import timm
+
+    torch.manual_seed(0)
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    save_file(timm.create_model(name.removeprefix("timm/")).state_dict(), folder / name / "model.safetensors")
+    return name
 
 
 def site_names(domains=("north", "south"), classes=("cat", "dog"), count=3):
