@@ -1,11 +1,10 @@
-"""An example of a method from outside the package. Name it as `components: ["smoothing:LabelSmoothing"]`."""
+"""An example of a method from outside the package. Name it as `components: [smoothing]`."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch.nn.functional import cross_entropy
 
-from feddg import Batch, Method, Options, Pass
+from feddg import Batch, Client, Method, Options, Pass
 
 
 class SmoothingOptions(Options):
@@ -14,6 +13,10 @@ class SmoothingOptions(Options):
 
 class LabelSmoothing(Method):
     options_type = SmoothingOptions
+    options: SmoothingOptions
 
-    def forward(self, client: Any, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
+    def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
         return Pass(cross_entropy(client.model(batch), batch.labels, label_smoothing=self.options.amount))
+
+
+METHOD = LabelSmoothing

@@ -131,21 +131,21 @@ def test_ga_gives_more_weight_to_the_client_that_averaging_hurt():
     server = SimpleNamespace(
         clients=["a", "b"], participants=["a", "b"], state=Message(), phase_round=1, phase_rounds=9
     )
-    averages = []
+    shares = []
     for _ in range(2):
-        for client, value in (("a", 0.0), ("b", 1.0)):
-            method.receive(server, "train", client, Message({"weights/w": torch.tensor(value)}, {"local correct": 9}))
-        method.finish(server, "train")
-        averages.append(server.weights["w"].item())
+        for client in "ab":
+            method.send(server, "train", client, message := Message())
+            shares.append(method.weight_in_mean(SimpleNamespace(message=message)))
+            method.receive(server, "train", client, Message(meta={"local correct": 9}))
         for client, correct in (("a", 9), ("b", 4)):
             method.receive(server, "validate", client, Message(meta={"correct": correct, "images": 10}))
         method.finish(server, "validate")
-    assert averages == pytest.approx([0.5, 0.6])
+    assert shares == pytest.approx([0.5, 0.5, 0.4, 0.6])
 
 
 def test_csac_weighs_a_tensor_by_its_distance_from_the_mean():
-    kept, method = {}, csac.CSAC(csac.CSACOptions())
-    server = SimpleNamespace(participants=list("abc"), keep=kept.__setitem__, recall=kept.get)
+    kept, method, mean = {}, csac.CSAC(csac.CSACOptions()), {"w": torch.tensor([2.0])}
+    server = SimpleNamespace(participants=list("abc"), keep=kept.__setitem__, recall=kept.get, mean=mean)
     for client, value in zip("abc", (0.0, 0.0, 6.0), strict=True):
         method.receive(server, "train", client, Message({"weights/w": torch.tensor([value])}))
     method.finish(server, "train")

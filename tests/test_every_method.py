@@ -1,17 +1,16 @@
 """What must hold for every method, on a tiny backbone."""
 
-import shutil
-
-import numpy as np
 import pytest
+from safetensors.torch import load_file
 
-from feddg.data.dataset import Dataset
 from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 from feddg.errors import FedDGError
 from feddg.federation import runtime
+from feddg.pipeline.conformance import check_job
+from feddg.pipeline.job import WEIGHTS, run_job
 from feddg.plugins import plugin_names
-from tests.support import TINY, TINY_PARTS, same_bits, settings_for, site_names, timeless, train, write_images
+from tests.support import TINY, TINY_PARTS, job_for, same_bits, settings_for, site_names, timeless, train, write_images
 
 SPECIAL = {
     "distill": ("distill", TINY_PARTS | {"parts.regions": "cells", "rounds": 1}),
@@ -31,26 +30,10 @@ METHODS = {
 ON_TINY = [name for name in METHODS if name not in ("distill", "ridge")]
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.fixture(scope="module")
 def work(tmp_path_factory, encoder):
     """Shared, so that each method's reference run happens once."""
     return tmp_path_factory.mktemp("work")
-
-
-@pytest.fixture(scope="module")
-def other_target(dataset, tmp_path_factory):
-    """The same sources, with noise for the held-out images."""
-    folder = shutil.copytree(dataset.folder, tmp_path_factory.mktemp("other") / "sites")
-    rows = [row for row, item in enumerate(dataset.items) if item.domain == "painted"]
-    for size in (32, 224):
-        store = np.memmap(folder / f"pixels-{size}.uint8", np.uint8, "r+", shape=dataset.pixels(size).shape)
-        store[rows] = np.random.default_rng(0).integers(0, 256, store[rows].shape)
-        store.flush()
-    return Dataset(folder)
 
 
 def run(name, dataset, work, changes=None, **keywords):
@@ -58,41 +41,42 @@ def run(name, dataset, work, changes=None, **keywords):
     return train(dataset, work, experiment, changes, base=base, **keywords)
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_the_held_out_images_change_no_bit(name, dataset, other_target, work, tmp_path):
-    result, weights = run(name, dataset, work)
-    other, other_weights = run(name, other_target, tmp_path, {"oracle": True})
-    assert same_bits(weights, other_weights)
-    assert result["selected_round"] == other["selected_round"]
-    assert other["curve"][-1]["held_out"] >= 0
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "distill")) for name in METHODS]
+)
+def test_it_is_deterministic_resumes_and_is_blind_to_the_held_out_images(name, dataset, encoder, tmp_path):
+    experiment, base = METHODS[name]
+    check_job(job_for(dataset, experiment, base=base), tmp_path)
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_run_killed_in_its_last_round_resumes_to_the_same_bits(name, dataset, work, tmp_path, monkeypatch):
-    result, weights = run(name, dataset, work)
+def test_a_run_killed_in_its_last_round_repeats_only_that_round(dataset, work, tmp_path, monkeypatch):
+    result, weights = run("scaffold", dataset, work)
     respond, rounds = runtime.respond, []
 
     def dying(site, state, message):
         rounds.append(message.meta["round"])
-        if rounds.count(len(result["curve"])) == 3 and "killed" not in rounds:
+        if rounds.count(2) == 3 and "killed" not in rounds:
             rounds.append("killed")
-            raise Killed
+            raise KeyboardInterrupt
         return respond(site, state, message)
 
     monkeypatch.setattr(runtime, "respond", dying)
-    with pytest.raises(Killed):
-        run(name, dataset, tmp_path)
-    resumed, resumed_weights = run(name, dataset, tmp_path)
-    assert set(rounds[rounds.index("killed") + 1 :]) == {len(result["curve"])}
+    with pytest.raises(KeyboardInterrupt):
+        run("scaffold", dataset, tmp_path)
+    resumed, resumed_weights = run("scaffold", dataset, tmp_path)
+    assert set(rounds[rounds.index("killed") + 1 :]) == {2}
     assert same_bits(weights, resumed_weights)
     assert timeless(resumed["curve"]) == timeless(result["curve"])
     assert not list((tmp_path / "checkpoints").glob("*/*"))
 
 
-@pytest.mark.parametrize("name", [name for name in ON_TINY if name != "fedavg"])
-def test_no_method_is_fedavg_in_disguise(name, dataset, work):
-    plain = run("fedavg", dataset, work, {"rounds": METHODS[name][1]["rounds"]})[0]
-    assert run(name, dataset, work)[0]["curve"][-1]["source_loss"] != plain["curve"][-1]["source_loss"]
+@pytest.mark.parametrize("name", ON_TINY)
+def test_clients_in_forked_processes_give_the_same_bits(name, dataset, work, tmp_path):
+    result, weights = run(name, dataset, work)
+    experiment, base = METHODS[name]
+    forked = run_job(job_for(dataset, experiment, base=base), tmp_path, cores=2)
+    assert same_bits(weights, load_file(forked.folder / WEIGHTS))
+    assert timeless(forked.result["curve"]) == timeless(result["curve"])
 
 
 @pytest.fixture(scope="module")

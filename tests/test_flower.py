@@ -16,7 +16,7 @@ from feddg.flower.credentials import site_folder, write_folders
 from feddg.flower.server import run_study
 from feddg.flower.site import answer, prepare_site
 from feddg.flower.study import STUDY, Study
-from feddg.message import Message
+from feddg.message import Message, tensor_bytes
 from tests.support import TINY, command, same_bits, train, write_images
 from tests.test_every_method import METHODS
 
@@ -43,7 +43,7 @@ class Direct:
 
 
 def wired(message):
-    return Message(load(message.to_bytes()), json.loads(json.dumps(message.meta)))
+    return Message(load(tensor_bytes(message.tensors)), json.loads(json.dumps(message.meta)))
 
 
 def arrange(folder, drawn, experiment="fedavg", settings=TINY, **more):
@@ -72,8 +72,7 @@ def test_flower_gives_each_methods_in_process_result(name, drawn, dataset, encod
     result, weights = train(dataset, tmp_path, experiment, base=settings)
     assert same_bits(weights_in(tmp_path / "out"), weights)
     (record,) = read_records(tmp_path / "out/records")
-    hits = torch.tensor(result["predictions"]["selected"]) == torch.tensor(result["predictions"]["labels"])
-    assert record["selected"]["accuracy"] == pytest.approx(100 * hits.float().mean().item())
+    assert record["selected"] == result["selected"]
     assert [point["down"] for point in record["curve"]] == [point["down"] for point in result["curve"]]
     assert not any(".bmp" in heard for heard in post.heard)
 
@@ -108,9 +107,9 @@ def test_flower_keeps_a_sites_paths_out_of_its_errors(drawn, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda tensors: tensors["weights/head.bias"].fill_(torch.nan), "weights/head.bias holds NaN"),
-        (lambda tensors: tensors.update({"weights/head.bias": torch.zeros(1)}), r"shape \(1,\), not \(5,\)"),
-        (lambda tensors: tensors.pop("weights/head.bias"), "differ in head.bias"),
+        (lambda tensors: tensors["sum/weights/head.bias"].fill_(torch.nan), "weights/head.bias holds NaN"),
+        (lambda tensors: tensors.update({"sum/weights/head.bias": torch.zeros(1)}), r"shape \(1,\), not \(5,\)"),
+        (lambda tensors: tensors.pop("sum/weights/head.bias"), "differ in head.bias"),
     ],
 )
 def test_flower_refuses_a_spoilt_reply(drawn, tmp_path, spoil, cause):

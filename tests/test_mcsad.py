@@ -8,11 +8,11 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 from torch.testing import assert_close
 
-from feddg.methods.averaging import RunningMean
+from feddg.federation.layout import Layout
+from feddg.methods.adain import style, with_style
 from feddg.methods.base import Pass
 from feddg.methods.cdrm import CDRM, CDRMOptions, class_means, relation_loss
 from feddg.methods.csa import CSA, CSAOptions, task_loss
-from feddg.methods.style import style, with_style
 from feddg.methods.supcon import SupCon, SupConOptions, supervised_contrastive_loss
 from tests.support import fake_client, random_batch, same_bits, train
 
@@ -119,10 +119,13 @@ def test_eq_10_weighs_each_loss():
 
 
 def test_eq_11_averages_statistics_and_keeps_counters_whole():
-    mean = RunningMean()
-    mean.add({"running_mean": torch.tensor([1.0]), "count": torch.tensor(10)}, 1)
-    mean.add({"running_mean": torch.tensor([5.0]), "count": torch.tensor(21)}, 3)
-    assert_close(mean.take(), {"running_mean": torch.tensor([4.0]), "count": torch.tensor(18)})
+    layout, sent = Layout(torch.nn.BatchNorm2d(1, affine=False)), {1: (1.0, 10), 3: (5.0, 21)}
+    first, second = (
+        layout.terms({"running_mean": torch.tensor([mean]), "num_batches_tracked": torch.tensor(count)}, share)
+        for share, (mean, count) in sent.items()
+    )
+    found = layout.mean({name: first[name] + second[name] for name in first}, 4)
+    assert_close(found, {"running_mean": torch.tensor([4.0]), "num_batches_tracked": torch.tensor(18)})
 
 
 def test_losses_stay_finite_on_constant_images_and_lone_classes():

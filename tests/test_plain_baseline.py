@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torchvision.models import resnet18
 
 from benchmarks.plain import mcsad_loss
-from feddg.models.base import imagenet_normalised
+from feddg.models.base import normalised
 from feddg.models.resnet18 import ResNet18
 from tests.support import fake_client, random_batch, settings_for
 
@@ -20,7 +20,7 @@ def test_the_plain_mcsad_step_has_our_loss_and_gradient():
     *_, csa, supcon, cdrm = settings_for("mcsad").make_methods()
     done = csa.forward(client, batch, None)
     ours = done.loss + supcon.penalty(client, batch, done) + cdrm.penalty(client, batch, done)
-    theirs = mcsad_loss(plain, heads, imagenet_normalised(batch.images), batch.labels)
+    theirs = mcsad_loss(plain, heads, normalised(batch.images), batch.labels)
     assert_close(ours, theirs, rtol=1e-3, atol=0)
     (first,), (second,) = (
         torch.autograd.grad(ours, client.model.body.conv1.weight),

@@ -9,9 +9,10 @@ from feddg.data.examples import Examples
 from feddg.device import select_device
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import Site
+from feddg.federation.layout import Layout
 from feddg.federation.options import Training
 from feddg.federation.rounds import train_rounds
-from feddg.federation.runtime import InProcess
+from feddg.federation.runtime import Local
 from feddg.methods.base import Method, Pass
 from feddg.methods.fedavg import FedAvg, FedAvgOptions
 from feddg.methods.fedprox import FedProx, FedProxOptions
@@ -46,15 +47,17 @@ def solve(make_methods, folder, rounds):
         Training(rounds=rounds, local_epochs=EPOCHS, batch_size=2, optimizer=optimizer),
         select_device("fp32"),
     )
+
+    def with_the_loss():
+        return [*make_methods(), Quadratic(None)]
+
     model, sites = Point().to(device.where), []
     for name, (count, _, _) in CLIENTS.items():
         examples = Examples(None, range(count), np.zeros(count))
-        sites.append(
-            Site(name, examples, examples, model, 2, lambda: [*make_methods(), Quadratic(None)], training, device, 0)
-        )
-    checkpoint = Checkpoint(folder, str(device.where))
+        sites.append(Site(name, examples, examples, model, Layout(model), 2, with_the_loss, training, device, 0))
+    checkpoint = Checkpoint(folder, device.where)
     initial = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    last = train_rounds(initial, make_methods(), InProcess(sites, checkpoint), training, checkpoint, 0).last
+    last = train_rounds(initial, Layout(model), make_methods(), Local(sites, checkpoint), training, checkpoint, 0).last
     return last["w"].item(), last["running_mean"].item()
 
 

@@ -85,7 +85,7 @@ def test_skipped_images_are_in_the_record(tmp_path, capsys):
 
 
 def test_each_mistake_gets_one_message(out, drawn, tmp_path, capsys):
-    (tmp_path / "taken/model").mkdir(parents=True)
+    write_images(tmp_path, ["taken/model/mine.png"])
     damaged = shutil.copytree(out / "model", tmp_path / "damaged")
     (damaged / "weights.safetensors").write_bytes(b"half")
     newer = shutil.copytree(out / "model", tmp_path / "newer")
@@ -98,7 +98,7 @@ def test_each_mistake_gets_one_message(out, drawn, tmp_path, capsys):
         "write key=value": ["run", drawn, "--out", tmp_path / "a", "-S", "rounds"],
         "two domains or more": ["run", drawn / "neon", "--out", tmp_path / "a", *quick],
         "lies inside the data": ["run", drawn, "--out", drawn / "out", *quick],
-        "is not a feddg model: move it": ["run", drawn, "--out", tmp_path / "taken", *quick],
+        "feddg did not write": ["run", drawn, "--out", tmp_path / "taken", *quick],
         "no folder with a model.json": ["predict", tmp_path / "a", drawn],
         "is damaged": ["predict", damaged, drawn],
         "from a newer feddg": ["predict", newer, drawn],
@@ -111,7 +111,7 @@ def test_each_mistake_gets_one_message(out, drawn, tmp_path, capsys):
 
 def test_the_documented_example_of_a_new_method(drawn, tmp_path, monkeypatch):
     source = (ROOT / "plugins/smoothing.py").read_text()
-    assert source.partition('"""\n\n')[2] in (ROOT / "docs/api.md").read_text()
+    assert source.partition('"""\n\n')[2] in (ROOT / "docs/extending.md").read_text()
     monkeypatch.syspath_prepend(ROOT / "plugins")
 
     def first_loss(amount):

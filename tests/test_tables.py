@@ -5,8 +5,8 @@ import re
 import shutil
 
 import pytest
-
 from feddg.evaluation.metrics import score
+
 from feddg.evaluation.records import make_record, read_records, write_record
 from feddg.params import Table
 from feddg.pipeline.report import write_run_report

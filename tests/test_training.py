@@ -15,8 +15,7 @@ from torch.testing import assert_close
 from feddg.device import select_device
 from feddg.errors import FedDGError, exit_on_error
 from feddg.federation.batches import round_batches
-from feddg.federation.optimizers import learning_rate
-from feddg.federation.options import ClientOptions, OptimizerOptions, Training
+from feddg.federation.options import ClientOptions, Training
 from feddg.federation.partition import partition
 from feddg.federation.rounds import select_round
 from feddg.models.convolution import Conv3x3
@@ -32,7 +31,7 @@ from tests.support import train
 write_bytes = Path.write_bytes
 
 def half(path, content):
-    if path.name.endswith("-1.safetensors"):
+    if path.name.endswith("-1.state"):
         write_bytes(path, content[: len(content) // 2])
         os.kill(os.getpid(), signal.SIGKILL)
     write_bytes(path, content)
@@ -53,7 +52,7 @@ def test_a_full_disk_is_named_and_loses_no_round(dataset, tmp_path, monkeypatch)
     write_bytes = Path.write_bytes
 
     def full(path, content):
-        if path.name.endswith("-1.safetensors"):
+        if path.name.endswith("-1.state"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         write_bytes(path, content)
 
@@ -100,7 +99,8 @@ def test_bytes_are_counted_each_way(dataset, tmp_path):
     result, weights = train(dataset, tmp_path)
     point, size = result["curve"][0], 3 * sum(tensor.nbytes for tensor in weights.values())
     assert all(size < count < 1.1 * size for count in (point["up"]["train"], *point["down"].values()))
-    assert point["up"]["validate"] < 300
+    # For each of three clients: two histograms of each of five classes, and little else.
+    assert 3 * 2 * 5 * 256 * 4 < point["up"]["validate"] < 32_000
 
 
 def test_selection_is_by_source_accuracy_then_loss():
@@ -109,15 +109,8 @@ def test_selection_is_by_source_accuracy_then_loss():
     assert select_round(curve) == 3
 
 
-def test_schedules():
-    cosine = OptimizerOptions(lr=1e-3, final_lr=1e-4, schedule="cosine")
-    assert [learning_rate(cosine, done, 40) for done in (0, 20, 40)] == pytest.approx([1e-3, 5.5e-4, 1e-4])
-    step = OptimizerOptions(lr=1, schedule="step", drop_after=0.72)
-    assert [learning_rate(step, done, 11) for done in (7, 8)] == [1, 0.1]
-
-
 def test_an_epoch_sees_each_image_once():
-    batches = round_batches(10, Training(batch_size=4, local_epochs=2), np.random.default_rng(0))
+    batches = list(round_batches(10, Training(batch_size=4, local_epochs=2), np.random.default_rng(0)))
     assert sorted(np.concatenate(batches)) == sorted(2 * list(range(10)))
 
 

@@ -1,28 +1,52 @@
 """Federated domain generalization. The names here are the public API; docs/api.md describes them."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from feddg.data.examples import Batch
     from feddg.errors import FedDGError
-    from feddg.methods.base import Method, Pass, Round
+    from feddg.message import Message
+    from feddg.methods.base import Client, Method, Pass, Round, Server
+    from feddg.models.base import Backbone, BlockBackbone
     from feddg.options import Options
-    from feddg.pipeline.bundle import load_bundle
+    from feddg.pipeline.conformance import check_method
+    from feddg.pipeline.predict import load_bundle
     from feddg.pipeline.run import run
 
-__all__ = ["Batch", "FedDGError", "Method", "Options", "Pass", "Round", "load_bundle", "run"]
+__all__ = [
+    "Backbone",
+    "Batch",
+    "BlockBackbone",
+    "Client",
+    "FedDGError",
+    "Message",
+    "Method",
+    "Options",
+    "Pass",
+    "Round",
+    "Server",
+    "check_method",
+    "load_bundle",
+    "run",
+]
 
 _HOMES = {
     "Batch": "data.examples",
     "FedDGError": "errors",
-    "Method": "methods.base",
+    "Message": "message",
+    **dict.fromkeys(["Client", "Method", "Pass", "Round", "Server"], "methods.base"),
+    **dict.fromkeys(["Backbone", "BlockBackbone"], "models.base"),
     "Options": "options",
-    "Pass": "methods.base",
-    "Round": "methods.base",
-    "load_bundle": "pipeline.bundle",
+    "check_method": "pipeline.conformance",
+    "load_bundle": "pipeline.predict",
     "run": "pipeline.run",
 }
+
+# A thread that spins while it waits takes the core from the one that it waits for, whenever another program runs.
+# OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """`feddg`, for use without DVC. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -28,6 +29,16 @@ Model = Annotated[Path, Argument(help="A model's folder, or the output folder of
 Images = Annotated[list[Path], Argument(help="Image files, or folders of them.")]
 AsJson = Annotated[bool, Option("--json", help="Write JSON.")]
 Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read, and list them.")]
+
+
+def _use_device(name: str | None) -> None:
+    if name:
+        os.environ["FEDDG_DEVICE"] = name
+
+
+DeviceName = Annotated[
+    str | None, Option("--device", callback=_use_device, help="auto, cpu, cuda, cuda:N or mps; FEDDG_DEVICE.")
+]
 Assignments = Annotated[
     list[str] | None, Option("-S", "--set", help="Change a setting, as in -S rounds=5. Repeatable.")
 ]
@@ -36,15 +47,13 @@ Assignments = Annotated[
 @app.command()
 def check(data: Data, as_json: AsJson = False) -> None:
     """Count the images, and name what would spoil a result. One site's <class>/<image> folder will do."""
-    from tempfile import TemporaryDirectory
-
     from feddg.data.check import check_listing
     from feddg.data.sources import open_data
-    from feddg.files import work_directory
+    from feddg.files import scratch_folder, work_directory
     from feddg.progress import aligned
 
-    with TemporaryDirectory() as scratch:
-        found = check_listing(open_data(data, work_directory(Path(scratch)), one_site=True).listing)
+    with scratch_folder() as scratch:
+        found = check_listing(open_data(data, work_directory(scratch), one_site=True).listing)
     domains, classes, images = found.totals(0), found.totals(1), found.counts.total()
     if as_json:
         typer.echo(_json({"images": images, "classes": classes, "domains": domains, "problems": found.problems}))
@@ -71,6 +80,7 @@ def run(
     name: Annotated[str | None, Option(help="A name for this variant in the tables.")] = None,
     params: Annotated[Path | None, Option(help="A params.yaml in place of the built-in one.")] = None,
     skip_unreadable: Skip = False,
+    device: DeviceName = None,
 ) -> None:
     """Estimate accuracy at an unseen site by leaving each domain out, then train a model on all of them."""
     from feddg.params import parse_assignments
@@ -92,7 +102,9 @@ def run(
         skip_unreadable=skip_unreadable,
     )
     _print_summary(records)
-    typer.echo(f"\nReport: {out / 'index.html'}\nModel: {out / ('model' if final else 'models')}")
+    typer.echo(f"\nReport: {out / 'index.html'}")
+    if (models := out / ("model" if final else "models")).exists():
+        typer.echo(f"Model: {models}")
 
 
 @app.command()
@@ -102,27 +114,34 @@ def predict(
     out: Annotated[Path | None, Option(help="A .csv or .json file, in place of standard output.")] = None,
     as_json: AsJson = False,
     skip_unreadable: Skip = False,
+    device: DeviceName = None,
 ) -> None:
     """Write a label and a confidence for each image, as CSV or JSON."""
-    from feddg.files import csv_text, write_file
-    from feddg.pipeline.bundle import load_bundle
+    from feddg.files import csv_text
+    from feddg.ownership import check_replaceable, replace_own
 
     if out and out.suffix.lower() not in (".csv", ".json"):
         raise FedDGError(f"--out must name a .csv or .json file, not {out}")
+    if out:
+        check_replaceable(out)
+    from feddg.pipeline.predict import load_bundle
+
     predictions = load_bundle(model).predict(images, skip_unreadable=skip_unreadable)
     rows = [asdict(each) | {"confidence": round(each.confidence, 4)} for each in predictions]
     as_json = as_json or (out is not None and out.suffix.lower() == ".json")
     text = _json(rows) + "\n" if as_json else csv_text([list(rows[0]), *(list(row.values()) for row in rows)])
     if out:
-        write_file(out, text)
+        replace_own(out, text.encode())
     else:
         typer.echo(text, nl=False)
 
 
 @app.command()
-def evaluate(model: Model, data: Data, as_json: AsJson = False, skip_unreadable: Skip = False) -> None:
+def evaluate(
+    model: Model, data: Data, as_json: AsJson = False, skip_unreadable: Skip = False, device: DeviceName = None
+) -> None:
     """Score a model on labelled images. One site's <class>/<image> folder will do."""
-    from feddg.pipeline.bundle import load_bundle
+    from feddg.pipeline.predict import load_bundle
     from feddg.progress import aligned
 
     scores = load_bundle(model).evaluate(data, skip_unreadable=skip_unreadable)
@@ -137,20 +156,26 @@ def evaluate(model: Model, data: Data, as_json: AsJson = False, skip_unreadable:
 
 
 @app.command()
-def explain(model: Model, images: Images, out: Annotated[Path, Option(help="The .png file to write.")]) -> None:
+def explain(
+    model: Model,
+    images: Images,
+    out: Annotated[Path, Option(help="The .png file to write.")],
+    device: DeviceName = None,
+) -> None:
     """Draw Grad-CAM for a CNN, or SAM's masks and the islands of agreement for CCNet."""
     import io
 
-    from feddg.files import write_file
-    from feddg.pipeline.bundle import load_bundle
+    from feddg.ownership import check_replaceable, replace_own
+    from feddg.pipeline.predict import load_bundle
 
     if out.suffix.lower() != ".png":
         raise FedDGError(f"--out must name a .png file, not {out}")
     if out.resolve() in [image.resolve() for image in images]:
         raise FedDGError(f"{out} is one of the images, and would be overwritten")
+    check_replaceable(out)
     content = io.BytesIO()
     load_bundle(model).explain(images).save(content, "png")
-    write_file(out, content.getvalue())
+    replace_own(out, content.getvalue())
 
 
 @app.command()
@@ -160,9 +185,12 @@ def grid(
     dataset: Annotated[list[str] | None, Option(help="Only this one. Repeatable.")] = None,
     held_out: Annotated[list[str] | None, Option(help="Only this domain. Repeatable.")] = None,
     seed: Annotated[list[int] | None, Option(help="Only this one. Repeatable.")] = None,
-    workers: Annotated[int | None, Option(min=1, help="Local processes; FEDDG_WORKERS, or one per GPU.")] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="Local processes; FEDDG_WORKERS, or one per GPU or core.")
+    ] = None,
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address; FEDDG_SCHEDULER.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List what is done and left, and estimate the time.")] = False,
+    device: DeviceName = None,
 ) -> None:
     """In a checkout, do a profile's runs on several workers. `dvc repro` then only collects them."""
     from feddg.files import work_directory

@@ -1,7 +1,7 @@
 """One run's settings: resolved from their layers, validated, and refused if they cannot work together."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -12,11 +12,11 @@ from feddg.errors import FedDGError
 from feddg.federation.options import Training
 from feddg.files import digest
 from feddg.methods.base import Method, method_type, overrides
-from feddg.models.base import Backbone, backbone_type
+from feddg.models.base import TIMM, TRAITS, Backbone, backbone_type
 from feddg.options import Options, validated
 from feddg.params import Layer, merged
 from feddg.parts.options import PartsOptions
-from feddg.plugins import plugin_names
+from feddg.plugins import find_plugin
 
 
 class Settings(Training):
@@ -31,6 +31,17 @@ class Settings(Training):
     parts: PartsOptions | None = None
     # Also score the held-out domain after every round. Nothing reads that back.
     oracle: bool = False
+    # Of the runs that leave a domain out. `auto` is the first seed's in `feddg run`, and none in the pipeline.
+    keep_models: Literal["auto", "none", "first_seed", "every_seed"] = "auto"
+
+    def keeps_model(self, *, first_seed: bool, by_default: bool) -> bool:
+        chosen = {"auto": "first_seed" if by_default else "none"}.get(self.keep_models, self.keep_models)
+        return chosen == "every_seed" or (chosen == "first_seed" and first_seed)
+
+    @property
+    def backbone_key(self) -> str:
+        """Where its options stand. All of timm's models share theirs."""
+        return TIMM if self.backbone.startswith(f"{TIMM}:") else self.backbone
 
     @property
     def backbone_type(self) -> type[Backbone]:
@@ -38,7 +49,7 @@ class Settings(Training):
 
     @property
     def backbone_options(self) -> Any:
-        return self._options(self.backbone, self.backbone_type.options_type)
+        return self._options(self.backbone_key, self.backbone_type.options_type)
 
     @property
     def method_types(self) -> dict[str, type[Method]]:
@@ -57,7 +68,7 @@ class Settings(Training):
 
     @property
     def plugin_types(self) -> dict[str, type[Backbone] | type[Method]]:
-        return {self.backbone: self.backbone_type, **self.method_types}
+        return {self.backbone_key: self.backbone_type, **self.method_types}
 
     def make_methods(self) -> list[Method]:
         return [kind(self._options(name, kind.options_type)) for name, kind in self.method_types.items()]
@@ -77,7 +88,7 @@ class Settings(Training):
 
     def hash(self) -> str:
         """Equal for settings that give the same result."""
-        values = self.model_dump(mode="json", exclude_defaults=True, exclude={"oracle", "options"})
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude={"oracle", "options", "keep_models"})
         return digest(values, self.plugin_options(exclude_defaults=True))[:12]
 
     def notes(self) -> list[str]:
@@ -93,8 +104,9 @@ def resolve(layers: Sequence[Layer]) -> Settings:
     settings = validated(Settings, merged(layers))
     backbone = settings.backbone_type
     for name in settings.options:
-        is_backbone = name == settings.backbone or name in plugin_names("feddg.models", "BACKBONE")
-        settings._options(name, (backbone_type(name) if is_backbone else method_type(name)).options_type)
+        settings._options(name, _options_type(name, settings))
+    if "image_size" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"image_size": backbone.usual_image_size})
     if backbone.image_size is None and settings.image_size < 16:
         raise FedDGError(f"image_size is {settings.image_size}, and must be 16 or more")
     if backbone.image_size is not None and layers[-1].get("image_size", backbone.image_size) != backbone.image_size:
@@ -112,6 +124,17 @@ def resolve(layers: Sequence[Layer]) -> Settings:
     return settings
 
 
+def _options_type(name: str, settings: Settings) -> type[Options]:
+    if name == settings.backbone_key:
+        return settings.backbone_type.options_type
+    if name == TIMM:
+        from feddg.models.timm_backbone import TimmOptions
+
+        return TimmOptions
+    found = find_plugin("feddg.models", "BACKBONE", name)
+    return (found if isinstance(found, type) and issubclass(found, Backbone) else method_type(name)).options_type
+
+
 def _check_composition(settings: Settings) -> None:
     methods = settings.method_types
     for name, kind in methods.items():
@@ -122,6 +145,8 @@ def _check_composition(settings: Settings) -> None:
             raise FedDGError(
                 f"{name} needs {kind.backbone.description}, and the backbone {settings.backbone} is not one"
             )
+        if trait := next((each for each in kind.backbone_traits if each not in settings.backbone_type.traits), None):
+            raise FedDGError(f"{name} needs {TRAITS[trait]}, and the backbone {settings.backbone} has none")
         if kind.federated_only and settings.clients.pooled:
             raise FedDGError(f"{name} needs several clients, and clients.pooled makes one")
         if kind.reads_pixels and settings.image_size == 0:

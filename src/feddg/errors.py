@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,22 @@ class FedDGError(Exception):
 
 
 @contextmanager
+def naming_lack_of_memory(advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # For a processor and for Apple's GPUs, torch has no class of error for it.
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise
+        raise FedDGError(f"out of memory{advice}") from error
+
+
+@contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn a user's mistake, or a refusal by the file system, into one message and exit status 1."""
     try:
-        yield
+        with naming_lack_of_memory():
+            yield
     except FedDGError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -1,14 +1,26 @@
 """All that a client and the server share: named tensors and JSON metadata."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from safetensors.torch import save
+import torch
+from safetensors.torch import load, save
 from torch import Tensor
+
+from feddg.errors import FedDGError
+
+# The group that holds the terms of sums.
+TERMS = "sum"
+_META = "meta"
+_HASH_BYTES = 32
+
+
+class Damaged(FedDGError):
+    """A saved message is not what was written."""
 
 
 @dataclass
@@ -22,6 +34,10 @@ class Message:
         """Store copies of `tensors` under `group`."""
         self.tensors.update({f"{group}/{name}": tensor.detach().clone() for name, tensor in tensors.items()})
 
+    def put_terms(self, group: str, tensors: Mapping[str, Tensor]) -> None:
+        """In a reply: terms of a sum over the clients. Methods see only that sum, as `server.sums(group)`."""
+        self.put(f"{TERMS}/{group}", tensors)
+
     def get(self, group: str) -> dict[str, Tensor]:
         """The tensors of a group; none if it is absent."""
         prefix = f"{group}/"
@@ -31,12 +47,24 @@ class Message:
         """Bytes of the tensors, their names and the metadata, before any transport's framing."""
         return sum(len(name) + tensor.nbytes for name, tensor in self.tensors.items()) + len(json.dumps(self.meta))
 
-    def to_bytes(self) -> bytes:
-        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
-        return save(tensors, {"meta": json.dumps(self.meta)})
 
-    @classmethod
-    def read(cls, path: Path, device: str = "cpu") -> "Message":
-        with safe_open(path, "pt", device=device) as file:
-            names = file.keys()
-            return cls({name: file.get_tensor(name).clone() for name in names}, json.loads(file.metadata()["meta"]))
+def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    """As a safetensors file."""
+    return save({name: tensor.contiguous() for name, tensor in tensors.items()})
+
+
+def saved(message: Message) -> bytes:
+    """For `read_saved`: safetensors, and then their hash."""
+    meta = torch.frombuffer(bytearray(json.dumps(message.meta).encode()), dtype=torch.uint8)
+    content = tensor_bytes({f"/{name}": tensor for name, tensor in message.tensors.items()} | {_META: meta})
+    return content + hashlib.sha256(content).digest()
+
+
+def read_saved(path: Path, where: torch.device) -> Message:
+    with path.open("rb") as file:
+        content = file.read(max(path.stat().st_size - _HASH_BYTES, 0))
+        if hashlib.sha256(content).digest() != file.read():
+            raise Damaged(f"{path} is damaged")
+    tensors = load(content)
+    meta = json.loads(tensors.pop(_META).numpy().tobytes())
+    return Message({name[1:]: tensors[name].to(where) for name in sorted(tensors)}, meta)

@@ -1,6 +1,7 @@
 """Finds a method or a backbone by its file's name, or by import path."""
 
 import importlib
+import importlib.util
 import pkgutil
 from typing import Any
 
@@ -8,21 +9,30 @@ from feddg.errors import FedDGError, suggestion
 
 
 def load_plugin(package: str, attribute: str, name: str, base: type) -> Any:
-    """`name` is a module of `package` that sets `attribute`, or `some.module:Class`."""
-    module, _, member = name.partition(":")
-    kind = attribute.lower()
-    if member:
-        try:
-            plugin = getattr(importlib.import_module(module), member)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise FedDGError(f"cannot import the {kind} {name}: {error}. Is its folder on PYTHONPATH?") from error
-    elif name in _modules(package) and hasattr(found := importlib.import_module(f"{package}.{name}"), attribute):
-        plugin = getattr(found, attribute)
-    else:
-        raise FedDGError(f"unknown {kind} {name!r}{suggestion(name, plugin_names(package, attribute))}")
+    """`name` is `some.module:Class`, or a module that sets `attribute`: one of `package`, or else the user's own."""
+    plugin, kind = find_plugin(package, attribute, name), attribute.lower()
+    if plugin is None:
+        nearest = suggestion(name, plugin_names(package, attribute))
+        own = "" if nearest.endswith("?") else f". One of your own is a file on PYTHONPATH that sets {attribute}"
+        raise FedDGError(f"unknown {kind} {name!r}{nearest}{own}")
     if not (isinstance(plugin, type) and issubclass(plugin, base)):
         raise FedDGError(f"the {kind} {name} is not a subclass of {base.__name__}")
     return plugin
+
+
+def find_plugin(package: str, attribute: str, name: str) -> Any:
+    module, _, member = name.partition(":")
+    if name in _modules(package) and hasattr(built_in := importlib.import_module(f"{package}.{name}"), attribute):
+        return getattr(built_in, attribute)
+    try:
+        if member:
+            return getattr(importlib.import_module(module), member)
+        if name.isidentifier() and importlib.util.find_spec(name):
+            return getattr(importlib.import_module(name), attribute, None)
+    except (ImportError, AttributeError, ValueError) as error:
+        kind = attribute.lower()
+        raise FedDGError(f"cannot import the {kind} {name}: {error}. Is its folder on PYTHONPATH?") from error
+    return None
 
 
 def plugin_names(package: str, attribute: str) -> list[str]:

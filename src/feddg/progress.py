@@ -1,20 +1,96 @@
 """Text for a terminal. Progress and remarks go to standard error."""
 
+import mmap
+import os
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
+# Its monitor is a thread, and its lock is shared with forks. Either could leave a forked worker waiting for good.
+tqdm.monitor_interval = 0
+tqdm.set_lock(threading.RLock())
+
+# The time left is first said after this many seconds or this share of the work.
+_FORECAST_SECONDS, _FORECAST_SHARE = 15, 0.1
+
 
 def progress(items: Iterable[Any] | None, label: str, **bar: Any) -> "tqdm[Any]":
     """A bar with the time left. It appears after a second, and updates rarely in a log file."""
+    bar["disable"] = bar.get("disable") or bool(_meters)
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(items, desc=label, delay=1, mininterval=interval, maxinterval=60, smoothing=0.05, **bar)
 
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+class Meter:
+    """One bar for the work of this process and of its forks, which count it in shared memory."""
+
+    def __init__(self, label: str, total: float) -> None:
+        self._bar = progress(None, label, total=total, bar_format="{l_bar}{bar}| {elapsed}{postfix}", miniters=0)
+        self._owner, self._total, self._said = os.getpid(), total, False
+        # The work done; and when the first of it was done and how much that was, since it includes the start-up.
+        self._shared: Any = memoryview(mmap.mmap(-1, 24)).cast("d")
+
+    def add(self, work: float) -> None:
+        if not self._shared[1]:
+            self._shared[1], self._shared[2] = time.monotonic(), work
+        self._shared[0] += work
+        self.show()
+
+    def reach(self, work: float) -> None:
+        """For work that was done where it could not be counted."""
+        if work > self._shared[0]:
+            self.add(work - self._shared[0])
+
+    def show(self) -> None:
+        done, since, first = self._shared
+        if os.getpid() != self._owner or done <= first:
+            return
+        elapsed = time.monotonic() - since
+        left = duration(elapsed * max(self._total - done, 0) / (done - first))
+        if not self._said and (elapsed > _FORECAST_SECONDS or done > _FORECAST_SHARE * self._total):
+            self._said = True
+            say(f"About {left} left for {self._bar.desc}.")
+        self._bar.set_postfix_str(f"{left} left", refresh=False)
+        self._bar.update(min(done, self._total) - self._bar.n)
+
+
+_meters: list[Meter] = []
+
+
+@contextmanager
+def metering(label: str, total: float) -> Iterator[Meter]:
+    """Meanwhile it is the only bar, and `count_work` moves it."""
+    _meters.append(meter := Meter(label, total))
+    try:
+        yield meter
+        meter.reach(total)
+    finally:
+        _meters.pop()._bar.close()
+
+
+def count_work(work: float) -> None:
+    for meter in _meters[-1:]:
+        meter.add(work)
+
+
+def show_work() -> None:
+    for meter in _meters[-1:]:
+        meter.show()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
 def aligned(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -41,7 +41,7 @@ def check_listing(listing: Listing) -> Findings:
     return Findings(Counter((item.domain, item.label) for item in items), problems, not fatal)
 
 
-def check_runnable(dataset: Dataset, *, warn: bool = False) -> None:
+def check_runnable(dataset: Dataset) -> None:
     """Refuse data on which no domain can be left out. `warn` has no effect: `ingest` prints the warnings."""
     if len(dataset.domains) < 2:
         raise FedDGError(f"{dataset.name} has one domain, {dataset.domains[0]}, and leaving one out needs two or more")

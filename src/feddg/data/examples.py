@@ -1,6 +1,6 @@
 """Some rows of a pixel store, and the batches that they give."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,14 +15,17 @@ class Batch:
     images: Tensor  # float32 [B, 3, S, S] in [0, 1], channels last; backbones normalise it themselves
     labels: Tensor  # int64 [B]
     parts: Tensor | None = None  # float32, from the parts cache, for backbones that use it
+    # int64 [B], numbered within a client. An image without a group, such as a patient, is one of its own.
+    groups: Tensor | None = None
+    domains: Tensor | None = None
 
     def with_images(self, images: Tensor) -> "Batch":
         return replace(self, images=images)
 
     def with_view(self, images: Tensor) -> "Batch":
         """Twice as long: these images, and then another view of each."""
-        parts = None if self.parts is None else torch.cat([self.parts, self.parts])
-        return Batch(torch.cat([self.images, images]), self.labels.repeat(2), parts)
+        twice = {name: None if value is None else torch.cat([value, value]) for name, value in vars(self).items()}
+        return replace(self, **twice | {"images": torch.cat([self.images, images])})  # type: ignore[arg-type]
 
 
 class Examples:
@@ -34,12 +37,16 @@ class Examples:
         rows: Sequence[int] | np.ndarray,
         labels: Sequence[int] | np.ndarray,
         read_parts: Callable[[np.ndarray], Tensor] | None = None,
+        *,
+        groups: Sequence[Hashable] = (),
+        domains: Sequence[Hashable] = (),
     ) -> None:
-        """`pixels` is uint8 [N, S, S, 3], or None for a backbone that reads parts alone. `labels` go with `rows`."""
+        """`pixels` is uint8 [N, S, S, 3], or None for a backbone that reads parts alone. The others go with `rows`."""
         self._pixels = pixels
         self._rows = np.asarray(rows, np.int64)
         self._read_parts = read_parts
         self.labels = np.asarray(labels, np.int64)
+        self.groups, self.domains = _numbered(groups or range(len(rows))), _numbered(domains or [0] * len(rows))
         self._kept: dict[torch.device, Tensor | None] = {}
 
     def __len__(self) -> int:
@@ -50,7 +57,12 @@ class Examples:
             self._pixels_on(device, positions).permute(0, 3, 1, 2) / 255,
             upload(self.labels[positions], device),
             upload(self._read_parts(self._rows[positions]), device).float() if self._read_parts else None,
+            upload(self.groups[positions], device),
+            upload(self.domains[positions], device),
         )
+
+    def part(self, start: int, stop: int) -> "Examples":
+        return Examples(self._pixels, self._rows[start:stop], self.labels[start:stop], self._read_parts)
 
     def in_order(self, device: torch.device, batch_size: int = 32) -> Iterator[Batch]:
         for start in range(0, len(self), batch_size):
@@ -65,3 +77,8 @@ class Examples:
         if (kept := self._kept[device]) is None:
             return upload(self._pixels[self._rows[positions]], device)
         return kept[upload(positions, device)]
+
+
+def _numbered(names: Sequence[Hashable]) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)

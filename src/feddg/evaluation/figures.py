@@ -6,31 +6,30 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib import colormaps
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from feddg.data.examples import Batch
 from feddg.evaluation.gradcam import grad_cam
 from feddg.evaluation.islands import island_colours, mask_regions
+from feddg.evaluation.sheets import TILE, make_sheet
 from feddg.models.base import Backbone
 from feddg.models.inference import evaluating
 from feddg.parts.masks import Masks
 
-_TILE = 96
-_GAP = 4
-_CAPTION = 16
-
 
 def draw_figures(model: Backbone, batch: Batch, masks: Sequence[Masks], level_order: str) -> dict[str, Image.Image]:
-    """By name. A backbone that reads no pixels has none. `masks` is empty without SAM."""
-    if batch.images.numel() == 0:
+    """By name. A backbone with no pixels or no feature map has none. `masks` is empty without SAM."""
+    if batch.images.numel() == 0 or "grid" not in model.traits:
         return {}
     images = [_tile((255 * image).round().byte().permute(1, 2, 0).cpu().numpy(), smooth=True) for image in batch.images]
     if hasattr(model, "states"):
         return {"islands": _islands(model, batch, images, masks, level_order)}
-    heat = [Image.fromarray(cam).resize((_TILE, _TILE)) for cam in grad_cam(model, batch).float().cpu().numpy()]
+    if (maps := grad_cam(model, batch)) is None:
+        return {}
+    heat = [Image.fromarray(cam).resize((TILE, TILE)) for cam in maps.float().cpu().numpy()]
     coloured = [_tile(colormaps["turbo"](np.asarray(cam).clip(0, 1), bytes=True)[..., :3]) for cam in heat]
     overlays = [Image.blend(image, colours, 0.5) for image, colours in zip(images, coloured, strict=True)]
-    return {"gradcam": _sheet([[tile for pair in zip(images, overlays, strict=True) for tile in pair]])}
+    return {"gradcam": make_sheet([[tile for pair in zip(images, overlays, strict=True) for tile in pair]])}
 
 
 def _islands(
@@ -47,21 +46,10 @@ def _islands(
         islands = [island_colours(level) for state in (before, after) for level in state[index]]
         rows.append([image, *map(_tile, [*coloured, *islands])])
     groups = ["masks", "before", "after"] if masks else ["before", "after"]
-    return _sheet(rows, ["image", *(f"{group}, level {level}" for group in groups for level in (1, 2, 3))])
+    return make_sheet(rows, ["image", *(f"{group}, level {level}" for group in groups for level in (1, 2, 3))])
 
 
 def _tile(pixels: np.ndarray, *, smooth: bool = False) -> Image.Image:
     return Image.fromarray(pixels).resize(
-        (_TILE, _TILE), Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST
+        (TILE, TILE), Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST
     )
-
-
-def _sheet(rows: list[list[Image.Image]], captions: Sequence[str] = ()) -> Image.Image:
-    pitch, top = _TILE + _GAP, _CAPTION if captions else 0
-    sheet = Image.new("RGB", (len(rows[0]) * pitch - _GAP, top + len(rows) * pitch - _GAP), "white")
-    for column, caption in enumerate(captions):
-        ImageDraw.Draw(sheet).text((column * pitch, 0), caption, fill="black", font_size=12)
-    for row, tiles in enumerate(rows):
-        for column, tile in enumerate(tiles):
-            sheet.paste(tile, (column * pitch, top + row * pitch))
-    return sheet

@@ -8,11 +8,13 @@ from feddg.models.base import Backbone
 from feddg.models.inference import evaluating
 
 
-def grad_cam(model: Backbone, batch: Batch) -> Tensor:
-    """Where the evidence for each image's predicted class lies: [B, H, W], scaled to a maximum of 1."""
+def grad_cam(model: Backbone, batch: Batch) -> Tensor | None:
+    """Where the evidence for each image's predicted class lies: [B, H, W] with a maximum of 1, if there is a map."""
     with evaluating(model):
         with torch.no_grad():
             features = model.forward_features(batch)
+        if features.ndim < 4:
+            return None
         features.requires_grad_()
         gradient = torch.autograd.grad(model.forward_head(features).amax(dim=1).sum(), features)[0]
     evidence = (gradient.mean(dim=(-2, -1), keepdim=True) * features.detach()).flatten(1, -3).sum(dim=1).relu()

@@ -5,29 +5,36 @@ import re
 from pathlib import Path
 from typing import Any
 
-from feddg.errors import FedDGError
-from feddg.evaluation.metrics import score
-from feddg.files import digest, read_versioned, write_file
+from feddg.evaluation.schema import StoredRecord
+from feddg.files import csv_text, digest, read_versioned, write_file
+from feddg.stored import checked
 
-FORMAT = 1
+FORMAT = 2
 
 Record = dict[str, Any]
 
-_NEEDED = ("experiment", "dataset", "held_out", "seed", "setting", "settings", "selected", "last", "curve")
-
 
 def make_record(result: dict[str, Any]) -> Record:
-    """From a job's predictions and curves."""
-    record = {"format": FORMAT, **result}
-    predictions, curve = record.pop("predictions"), record["curve"]
+    """From a finished run. What it holds of single images goes to `write_predictions` instead."""
+    record, curve = {"format": FORMAT} | {key: result[key] for key in result if key != "images"}, result["curve"]
     observed = [point["held_out"] for point in curve if "held_out" in point]
     return record | {
-        "n_test": len(predictions["labels"]),
-        "source_val": curve[record["selected_round"] - 1]["source_val"],
+        "n_test": sum(map(sum, result["selected"]["confusion"])),
+        "source_val": curve[result["selected_round"] - 1]["source_val"],
         "oracle_accuracy": max(observed, default=None),
         "bytes": {way: sum(sum(point[way].values()) for point in curve) for way in ("up", "down")},
-        **{at: score(predictions["labels"], predictions[at], len(record["classes"])) for at in ("selected", "last")},
     }
+
+
+def write_predictions(folder: Path, record: Record, images: dict[str, list[Any]]) -> None:
+    """Beside the records and not in them, since records are shared and file names may tell of patients."""
+    classes, columns = record["classes"], ("path", "group", "label", "probabilities")
+    rows = [
+        (path, group or "", label, classes[probabilities.index(max(probabilities))], *probabilities)
+        for path, group, label, probabilities in zip(*(images[column] for column in columns), strict=True)
+    ]
+    header = ("path", "group", "label", "predicted", *(f"p({name})" for name in classes))
+    write_file(folder / f"{record_name(record)}.csv", csv_text([header, *rows]))
 
 
 def variant(record: Record) -> str:
@@ -37,7 +44,9 @@ def variant(record: Record) -> str:
 
 def record_name(record: Record) -> str:
     names = [file_safe(record[key]) for key in ("experiment", "dataset", "held_out")]
-    return "-".join([*names, f"seed{record['seed']}", variant(record)])
+    # `auto` gives one setting two precisions, and neither's run may overwrite the other's.
+    is_bf16 = record["format"] > 1 and record["hardware"]["precision"] == "bf16"
+    return "-".join([*names, f"seed{record['seed']}", variant(record), *["bf16"] * is_bf16])
 
 
 def file_safe(name: str) -> str:
@@ -56,6 +65,5 @@ def read_records(folder: Path) -> list[Record]:
     records = []
     for path in sorted(folder.glob("[!.]*.json")):
         records.append(read_versioned(path, "record", FORMAT))
-        if lacking := [key for key in _NEEDED if key not in records[-1]]:
-            raise FedDGError(f"the record {path} lacks {lacking[0]}")
+        checked(StoredRecord, records[-1], path)
     return records

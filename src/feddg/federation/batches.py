@@ -8,18 +8,31 @@ import numpy as np
 from feddg.federation.options import Training
 
 
-def round_batches(images: int, training: Training, random: np.random.Generator) -> list[np.ndarray]:
-    size = training.batch_size
-    # With a fixed step count every batch is whole. A client smaller than a batch keeps its short one.
-    whole = (training.drop_last or training.local_steps is not None) and images >= size
-    starts = range(0, images - size + 1 if whole else images, size)
+def round_steps(images: int, training: Training) -> int:
+    steps = training.local_steps or training.local_epochs * len(_starts(images, training))
+    return min(steps, training.max_steps or steps)
 
+
+def round_images(images: int, training: Training) -> int:
+    """How many go through the model in a round."""
+    starts = _starts(images, training)
+    epochs, more = divmod(round_steps(images, training), len(starts))
+    return epochs * min(images, len(starts) * training.batch_size) + more * training.batch_size
+
+
+def round_batches(images: int, training: Training, random: np.random.Generator) -> Iterator[np.ndarray]:
     def endless() -> Iterator[np.ndarray]:
         while True:
             order = random.permutation(images)
-            yield from (order[start : start + size] for start in starts)
+            yield from (order[start : start + training.batch_size] for start in _starts(images, training))
 
-    steps = training.local_steps or training.local_epochs * len(starts)
-    batches = islice(endless(), min(steps, training.max_steps or steps))
+    batches = islice(endless(), round_steps(images, training))
     # BatchNorm cannot normalise one value, so a lone image goes in twice, augmented two ways.
-    return [np.repeat(batch, 2) if len(batch) == 1 else batch for batch in batches]
+    return (np.repeat(batch, 2) if len(batch) == 1 else batch for batch in batches)
+
+
+def _starts(images: int, training: Training) -> range:
+    size = training.batch_size
+    # With a fixed step count every batch is whole. A client smaller than a batch keeps its short one.
+    whole = (training.drop_last or training.local_steps is not None) and images >= size
+    return range(0, images - size + 1 if whole else images, size)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +14,22 @@ from feddg.data.augment import augment
 from feddg.data.examples import Batch, Examples
 from feddg.device import Device
 from feddg.errors import FedDGError
-from feddg.federation.batches import round_batches
+from feddg.federation.batches import round_batches, round_steps
 from feddg.federation.graphs import ReplayedStep, Step, is_replayable, wants_graphs
+from feddg.federation.layout import Layout
 from feddg.federation.optimizers import learning_rate, optimizer_state, restore_optimizer
 from feddg.federation.options import Training
-from feddg.message import Message
-from feddg.methods.base import TRAIN, VALIDATE, Method, Pass, overrides
+from feddg.message import TERMS, Message
+from feddg.methods.base import TRAIN, VALIDATE, VALIDATION, WEIGHTS, Method, Pass, kind_of, overrides, read_singly
 from feddg.models.base import Backbone, BlockBackbone
 from feddg.models.inference import predict_logits
+from feddg.progress import count_work
+from feddg.scores import Summary
 from feddg.seeds import derive_seed, generator
 
+# The groups of a reply's terms, besides the weights.
+SHARE, SUMMARY = "share", "summary"
+_OPTIMIZER = "optimizer"
 _REPORTED_LOSSES = 4
 
 
@@ -37,6 +42,7 @@ class Site:
     validation: Examples
     # Clients in one process may share it: every exchange that uses it first loads the server's weights.
     model: Backbone
+    layout: Layout
     classes: int
     make_methods: Callable[[], Sequence[Method]]
     training: Training
@@ -46,19 +52,29 @@ class Site:
 
 def respond(site: Site, state: Message, message: Message) -> tuple[Message, Message]:
     client = LocalClient(site, state, message)
-    kind = client.exchange.partition(":")[0]
     torch.manual_seed(derive_seed(site.seed, site.name, client.round, client.exchange))
-    if weights := message.get("weights"):
-        site.model.load_state_dict(weights)
-    if kind == TRAIN:
+    _load_weights(site, message)
+    if kind_of(client.exchange) == TRAIN:
         client.fit()
-    elif kind == VALIDATE:
-        client.reply.meta.update(client.validate())
+    elif kind_of(client.exchange) == VALIDATE:
+        client.score()
     else:
         for method in client.methods:
             method.answer(client, client.exchange)
+    for method in client.methods:
+        method.filter_reply(client, client.exchange)
     client.reply.meta = json.loads(json.dumps(client.reply.meta))
     return client.state, client.reply
+
+
+def _load_weights(site: Site, message: Message) -> None:
+    """Methods then find the whole model in the message, frozen tensors included."""
+    if message.meta.get("frozen", site.layout.frozen_hash) != site.layout.frozen_hash:
+        raise FedDGError(f"the frozen weights of client {site.name} are not the server's")
+    if (sent := message.get(WEIGHTS)) or "frozen" in message.meta:
+        weights = site.layout.with_frozen(sent)
+        message.tensors.update({f"{WEIGHTS}/{name}": tensor for name, tensor in weights.items()})
+        site.model.load_state_dict(weights)
 
 
 class LocalClient:
@@ -70,7 +86,7 @@ class LocalClient:
         self._site = site
         self.name, self.device, self.classes = site.name, site.device, site.classes
         self.train, self.validation = site.train, site.validation
-        self.model: Any = site.model
+        self.model = site.model
         self.state, self.message, self.reply = state, message, Message()
         self.exchange: str = message.meta["exchange"]
         self.round: int = message.meta["round"]
@@ -91,38 +107,70 @@ class LocalClient:
             yield batch.with_images(augment(batch.images, training.augment, self.random(f"{purpose} augmentation")))
 
     def validate(self) -> dict[str, float]:
-        if len(self.validation) == 0:
-            return {"images": 0, "correct": 0, "loss": 0.0}
-        logits = predict_logits(self.model, self.validation, self.device)
-        labels = torch.from_numpy(self.validation.labels)
-        loss = self._finite(cross_entropy(logits, labels, reduction="sum"), "validation")
-        return {"images": len(labels), "correct": int((logits.argmax(dim=1) == labels).sum()), "loss": float(loss)}
+        return _counts(self._summary())
+
+    def score(self) -> None:
+        summary = self._summary()
+        self.reply.put_terms(SUMMARY, {name: torch.from_numpy(array) for name, array in vars(summary).items()})
+        if VALIDATION.startswith(read_singly(self.methods)):
+            self.reply.meta.update(_counts(summary))
 
     def fit(self) -> None:
         options, meta = self._site.training.optimizer, self.message.meta
-        rate = learning_rate(options, meta["phase_round"] - 1, meta["phase_rounds"])
-        # The optimiser's state lasts from round to round within a phase.
-        kept = self.state.get("optimizer") if self.state.meta.get("phase") == self.phase else {}
-        self.optimizer = restore_optimizer(self.model, options, rate, kept)
+        rate = partial(learning_rate, options, meta["phase_round"] - 1, meta["phase_rounds"])
+        self._restore_optimizer(rate())
         for method in self.methods:
             method.begin(self)
         self._enter_training()
+        effort, warming = meta.get("effort", 1), meta["phase_round"] <= options.warmup_rounds
         descend: Step = self._descend
-        if wants_graphs(self.device.where) and is_replayable(self.model, self.methods):
+        # A graph holds one rate, and the other optimisers count their steps on the host.
+        steady = options.name in ("sgd", "lion") and not warming
+        if steady and wants_graphs(self.device.where) and is_replayable(self.model, self.methods):
             descend = ReplayedStep(descend, self.device.where)
+        steps, each = effort * round_steps(len(self.train), self._site.training), []
         try:
-            batches = (batch for _ in range(meta.get("effort", 1)) for batch in self.batches("train"))
-            losses = torch.stack([self._step(batch, descend) for batch in batches])
+            for batch in (batch for _ in range(effort) for batch in self.batches("train")):
+                for group in self.optimizer.param_groups if warming else ():
+                    group["lr"] = rate((self.steps + 1) / steps)
+                each.append(self._step(batch, descend))
         finally:
             self.model.restyle = None
-        self._finite(losses, "training")
+        losses = self._finite(torch.stack(each), "training")
         for method in self.methods:
             method.end(self)
-        self.state.put("optimizer", optimizer_state(self.model, self.optimizer))
-        self.state.meta["phase"] = self.phase
-        self.reply.put("weights", self.model.state_dict())
+        self._keep_optimizer()
+        self._send_weights()
         self.reply.meta.update(images=len(self.train), steps=self.steps, loss=float(losses.mean()))
         self.reply.meta["first_losses"] = losses[:_REPORTED_LOSSES].tolist()
+
+    def _summary(self) -> Summary:
+        logits = predict_logits(self.model, self.validation, self.device) if len(self.validation) else None
+        logits = torch.zeros(0, self.classes) if logits is None else self._finite(logits, "validation")
+        return Summary.of(logits, self.validation.labels)
+
+    def _restore_optimizer(self, rate: float) -> None:
+        """Its state lasts from round to round within a phase."""
+        tensors, kept = self.state.get(_OPTIMIZER), self.state.meta.pop(_OPTIMIZER, {})
+        for name in tensors:
+            del self.state.tensors[f"{_OPTIMIZER}/{name}"]
+        state = (tensors, kept["counters"]) if kept.get("phase") == self.phase else ({}, {})
+        self.optimizer = restore_optimizer(self.model, self._site.training.optimizer, rate, *state)
+
+    def _keep_optimizer(self) -> None:
+        if self._site.training.optimizer.keep_state and not self.message.meta.get("last"):
+            tensors, counters = optimizer_state(self.model, self.optimizer)
+            self.state.tensors.update({f"{_OPTIMIZER}/{name}": tensor for name, tensor in tensors.items()})
+            self.state.meta[_OPTIMIZER] = {"phase": self.phase, "counters": counters}
+
+    def _send_weights(self) -> None:
+        """As terms of the mean, but for those that a method reads client by client."""
+        layout, singly = self._site.layout, read_singly(self.methods)
+        share = float(next(method for method in self.methods if method.aggregates).weight_in_mean(self))
+        weights = layout.without_frozen(self.model.state_dict())
+        self.reply.put(WEIGHTS, {n: weights.pop(n) for n in list(weights) if f"{WEIGHTS}/{n}".startswith(singly)})
+        self.reply.tensors.update({f"{TERMS}/{WEIGHTS}/{n}": t for n, t in layout.terms(weights, share).items()})
+        self.reply.put_terms(SHARE, {WEIGHTS: torch.tensor(share, dtype=torch.float64)})
 
     def _enter_training(self) -> None:
         self.model.train()
@@ -138,15 +186,28 @@ class LocalClient:
         return features
 
     def _step(self, batch: Batch, descend: Step) -> Tensor:
+        images = len(batch.labels)
         self.optimizer.zero_grad()
         for method in self.methods:
             batch = method.transform(self, batch)
         loss = descend(batch)
         self.steps += 1
+        count_work(images)
         # A GPU is asked only once a round, so that no step waits for it.
         return self._finite(loss, "training") if self.device.where.type == "cpu" else loss
 
     def _descend(self, batch: Batch) -> Tensor:
+        backward: Step = self._backward
+        for method in self.methods:
+            if overrides(method, "take_gradient"):
+                backward = partial(_through, method, self, backward)
+        loss = backward(batch)
+        for method in self.methods:
+            method.gradients(self)
+        self.optimizer.step()
+        return loss.detach()
+
+    def _backward(self, batch: Batch) -> Tensor:
         leader = next((method for method in self.methods if overrides(method, "forward")), None)
         with self.device.autocast():
             done = leader.forward(self, batch, self._plain_pass) if leader else self._plain_pass(batch)
@@ -155,9 +216,6 @@ class LocalClient:
             if (penalty := method.penalty(self, batch, done)) is not None:
                 loss = loss + penalty
         loss.backward()
-        for method in self.methods:
-            method.gradients(self)
-        self.optimizer.step()
         return loss.detach()
 
     def _plain_pass(self, batch: Batch) -> Pass:
@@ -173,3 +231,11 @@ class LocalClient:
                 "try a lower optimizer.lr"
             )
         return loss
+
+
+def _through(method: Method, client: LocalClient, backward: Step, batch: Batch) -> Tensor:
+    return method.take_gradient(client, batch, backward)
+
+
+def _counts(summary: Summary) -> dict[str, float]:
+    return {"images": summary.images, "correct": int(summary.confusion.trace()), "loss": float(summary.loss)}

@@ -15,7 +15,16 @@ Step = Callable[[Batch], Tensor]
 
 # Libraries choose their kernels and set up their memory in the first steps, which a graph cannot hold.
 _WARM_UP_STEPS = 2
-_HOOKS_THAT_SHAPE_A_STEP = ("adapt", "begin", "transform", "restyle", "forward", "penalty", "gradients")
+_HOOKS_THAT_SHAPE_A_STEP = (
+    "adapt",
+    "begin",
+    "transform",
+    "restyle",
+    "forward",
+    "penalty",
+    "take_gradient",
+    "gradients",
+)
 
 
 def wants_graphs(where: torch.device) -> bool:

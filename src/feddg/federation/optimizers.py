@@ -1,42 +1,66 @@
-"""A client's optimiser, its rate in each round, and its state between rounds."""
+"""A client's optimiser, its rate at each step, and its state between rounds."""
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from lion_pytorch import Lion
 from torch import Tensor, nn
 
 from feddg.federation.options import OptimizerOptions
 
 
-def learning_rate(options: OptimizerOptions, done: int, rounds: int) -> float:
-    """After `done` of a phase's `rounds`."""
+def learning_rate(options: OptimizerOptions, done: int, rounds: int, into_round: float = 1) -> float:
+    """After `done` of a phase's `rounds`, for the step that ends the share `into_round` of the next."""
+    rate = options.lr
     if options.schedule == "cosine":
-        return options.final_lr + (options.lr - options.final_lr) * (1 + math.cos(math.pi * done / rounds)) / 2
-    return options.lr / 10 if options.schedule == "step" and done >= options.drop_after * rounds else options.lr
+        final = min(options.final_lr, rate)
+        rate = final + (rate - final) * (1 + math.cos(math.pi * done / rounds)) / 2
+    elif options.schedule == "step" and done >= options.drop_after * rounds:
+        rate /= 10
+    return rate * (done + into_round) / options.warmup_rounds if done < options.warmup_rounds else rate
 
 
 def restore_optimizer(
-    model: nn.Module, options: OptimizerOptions, rate: float, state: Mapping[str, Tensor]
+    model: nn.Module, options: OptimizerOptions, rate: float, state: Mapping[str, Tensor], counters: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
-    optimizer: torch.optim.Optimizer
-    if options.name == "lion":
-        optimizer = Lion(model.parameters(), rate, options.betas, options.weight_decay)
-    else:
-        optimizer = torch.optim.SGD(
-            model.parameters(), rate, options.momentum, weight_decay=options.weight_decay, fused=True
-        )
-    for name, parameter in model.named_parameters():
-        # A fused step needs a buffer for every parameter, laid out as that parameter is. Zeros start both alike.
-        buffer = torch.zeros_like(parameter)
-        optimizer.state[parameter][_buffer_name(optimizer)] = buffer.copy_(state[name]) if name in state else buffer
+    """`state` and `counters` come from `optimizer_state`."""
+    optimizer, parameters = _create(model, options, rate), dict(model.named_parameters())
+    if options.name == "sgd" and options.momentum:
+        # A fused step needs a buffer for every parameter or for none. Zeros start both alike.
+        for parameter in parameters.values():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    for key, value in {**state, **counters}.items():
+        name, _, field = key.rpartition("/")
+        if not name:
+            optimizer.param_groups[0][field] = value
+            continue
+        if isinstance(value, Tensor) and field == "step":
+            value = value.cpu()
+        elif isinstance(value, Tensor) and value.shape == parameters[name].shape:
+            # Laid out as its parameter is.
+            value = torch.empty_like(parameters[name], dtype=value.dtype).copy_(value)
+        optimizer.state[parameters[name]][field] = value
     return optimizer
 
 
-def optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    return {name: optimizer.state[parameter][_buffer_name(optimizer)] for name, parameter in model.named_parameters()}
+def optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Its tensors and its plain numbers, for the parameters that train."""
+    state = {
+        f"{name}/{field}": value
+        for name, parameter in model.named_parameters()
+        for field, value in (optimizer.state[parameter].items() if parameter.requires_grad else ())
+    }
+    # Some count their steps once for all parameters.
+    if "step" in optimizer.param_groups[0]:
+        state["step"] = optimizer.param_groups[0]["step"]
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    return tensors, {key: value for key, value in state.items() if key not in tensors}
 
 
-def _buffer_name(optimizer: torch.optim.Optimizer) -> str:
-    return "exp_avg" if isinstance(optimizer, Lion) else "momentum_buffer"
+def _create(model: nn.Module, options: OptimizerOptions, rate: float) -> torch.optim.Optimizer:
+    from timm.optim import create_optimizer_v2
+
+    # timm's `sgd` has Nesterov's momentum, and ours the plain kind.
+    name, more = ("momentum", {"fused": True}) if options.name == "sgd" else (options.name, {"betas": options.betas})
+    return create_optimizer_v2(list(model.parameters()), name, rate, options.weight_decay, options.momentum, **more)

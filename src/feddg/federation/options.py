@@ -1,23 +1,40 @@
 """How the clients are formed, and how each trains."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from feddg.data.augment import AugmentOptions
 from feddg.options import Options
+from feddg.scores import Metric
+
+# Of timm's optimisers, those that a test shows to resume from their saved state.
+OptimizerName = Literal["sgd", "nesterov", "lion", "adam", "adamw", "nadamw", "radam", "adabelief", "lamb", "rmsprop"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+_ADAM_BETAS = (0.9, 0.999)
 
 
 class OptimizerOptions(Options):
-    name: Literal["sgd", "lion"] = "sgd"
+    name: OptimizerName = "sgd"
     lr: float = Field(1e-3, gt=0)
     # The rate changes between rounds: along a cosine to `final_lr`, or to a tenth after `drop_after` of them.
     schedule: Literal["constant", "cosine", "step"] = "constant"
     final_lr: float = Field(1e-4, ge=0)
     drop_after: float = Field(0.8, gt=0, le=1)
     momentum: float = Field(0.9, ge=0, lt=1)
-    betas: tuple[float, float] = (0.95, 0.98)
+    betas: tuple[Decay, Decay] = (0.95, 0.98)
     weight_decay: float = Field(5e-4, ge=0)
+    # Over these first rounds of a phase, the rate climbs from zero step by step.
+    warmup_rounds: int = Field(0, ge=0)
+    # Whether a client keeps its momentum from round to round. Each client's is as large as the model, or twice that.
+    keep_state: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_betas(cls, given: Any) -> Any:
+        """The default betas are Lion's."""
+        is_other = isinstance(given, dict) and given.get("name", "sgd") not in ("sgd", "lion")
+        return {"betas": _ADAM_BETAS} | given if is_other else given
 
 
 class ClientOptions(Options):
@@ -33,14 +50,16 @@ class ClientOptions(Options):
 
 
 class Training(Options):
-    rounds: int = Field(40, ge=1)
-    local_epochs: int = Field(1, ge=1)
+    rounds: int = Field(40, ge=1, le=1_000_000)
+    local_epochs: int = Field(1, ge=1, le=10_000)
     # A fixed number of steps a round in place of `local_epochs`, and a cap on either.
-    local_steps: int | None = Field(None, ge=1)
+    local_steps: int | None = Field(None, ge=1, le=10_000_000)
     max_steps: int | None = Field(None, ge=1)
-    batch_size: int = Field(16, ge=2)
+    batch_size: int = Field(16, ge=2, le=10_000_000)
     drop_last: bool = False
     freeze_batch_norm: bool = False
+    # The metric of source validation that picks the round.
+    select_by: Metric = "accuracy"
     optimizer: OptimizerOptions = OptimizerOptions()
     augment: AugmentOptions = AugmentOptions()
     clients: ClientOptions = ClientOptions()

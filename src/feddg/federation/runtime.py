@@ -1,19 +1,21 @@
-"""Carries messages to clients that live in this process."""
+"""Carries messages to clients that live on this machine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from typing import Protocol
 
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import Site, respond
+from feddg.forks import Forks
 from feddg.message import Message
-from feddg.methods.base import VALIDATE
+from feddg.methods.base import VALIDATE, kind_of
 
 MessageFor = Callable[[str], Message]
 Replies = Iterator[tuple[str, Message]]
 
 
 def changes_state(message: Message) -> bool:
-    return message.meta["exchange"].partition(":")[0] != VALIDATE
+    return kind_of(message.meta["exchange"]) != VALIDATE
 
 
 class Runtime(Protocol):
@@ -25,20 +27,36 @@ class Runtime(Protocol):
         """Each client's reply, in the order given. Unless it needs `everyone`, a runtime may leave some out."""
 
 
-class InProcess:
-    """Clients take turns, with their state on disk between them, so memory does not grow with their number."""
+class Local:
+    """Clients take turns in `processes`, with their state on disk between turns, so memory does not grow with them."""
 
-    def __init__(self, sites: Sequence[Site], checkpoint: Checkpoint) -> None:
+    def __init__(self, sites: Sequence[Site], checkpoint: Checkpoint, processes: int = 1) -> None:
         self._sites = {site.name: site for site in sites}
         self._checkpoint = checkpoint
+        self._forks = Forks(processes, self._turn) if processes > 1 else None
         self.clients = sorted(self._sites)
 
+    def __enter__(self) -> "Local":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._forks:
+            self._forks.__exit__()
+
     def exchange(self, clients: Sequence[str], message_for: MessageFor, *, everyone: bool) -> Replies:
-        for client in clients:
-            message = message_for(client)
-            stateless = not changes_state(message)
-            state = Message() if stateless else self._checkpoint.get(f"client {client}")
-            state, reply = respond(self._sites[client], state, message)
-            if not stateless:
-                self._checkpoint.put(f"client {client}", state)
+        checkpoint, names = self._checkpoint, {client: f"client {client}" for client in clients}
+        turns = (
+            (client, message_for(client), checkpoint.file_of(name), checkpoint.next_file_of(name))
+            for client, name in names.items()
+        )
+        outcomes = self._forks.results(turns) if self._forks else starmap(self._turn, turns)
+        for client, (state, reply) in zip(clients, outcomes, strict=True):
+            checkpoint.adopt(names[client], state)
             yield client, reply
+
+    def _turn(self, client: str, message: Message, before: str | None, after: str) -> tuple[str | None, Message]:
+        """From the file of the client's state, to the file of its next and its reply."""
+        if not changes_state(message):
+            return before, respond(self._sites[client], Message(), message)[1]
+        state, reply = respond(self._sites[client], self._checkpoint.read(before), message)
+        return self._checkpoint.write(after, state), reply

@@ -16,7 +16,7 @@ from feddg.files import write_json
 from feddg.flower.remote import Unavailable
 from feddg.flower.site import answer
 from feddg.flower.study import read_study
-from feddg.message import Message
+from feddg.message import Message, tensor_bytes
 
 server_app = ServerApp()
 client_app = ClientApp()
@@ -72,7 +72,7 @@ class GridPost:
 
 
 def _pack(message: Message) -> RecordDict:
-    tensors = Array(np.frombuffer(Message(message.tensors).to_bytes(), np.uint8))
+    tensors = Array(np.frombuffer(tensor_bytes(message.tensors), np.uint8))
     return RecordDict(
         {"tensors": ArrayRecord({"all": tensors}), "meta": ConfigRecord({"json": json.dumps(message.meta)})}
     )

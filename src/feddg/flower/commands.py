@@ -49,8 +49,10 @@ def run_server(folder: Annotated[Path, Argument(help="The server's folder from `
     _start()
     from feddg.flower.launch import serve
     from feddg.flower.study import read_study
+    from feddg.pipeline.publish import check_output
 
     read_study(folder).resolved()
+    check_output(out)
     serve(folder, out)
     typer.echo(f"Results and models: {out}")
 

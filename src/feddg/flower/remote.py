@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
-
-from torch import Tensor
 
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
+from feddg.federation.layout import Layout
 from feddg.federation.runtime import MessageFor, Replies, changes_state
 from feddg.flower.replies import flaw
 from feddg.flower.site import ENVELOPE, REFUSED
@@ -98,11 +98,9 @@ class Sites:
 class Remote:
     """The round loop's `Runtime`. How many states each site has saved is committed with the server's checkpoint."""
 
-    def __init__(
-        self, sites: Sites, clients: Sequence[str], model: Mapping[str, Tensor], checkpoint: Checkpoint, seed: int
-    ) -> None:
+    def __init__(self, sites: Sites, clients: Sequence[str], layout: Layout, checkpoint: Checkpoint, seed: int) -> None:
         self.clients = sorted(clients)
-        self._sites, self._model, self._checkpoint, self._seed = sites, model, checkpoint, seed
+        self._sites, self._layout, self._checkpoint, self._seed = sites, layout, checkpoint, seed
         self._counts: dict[str, int] = dict.fromkeys(clients, 0) | checkpoint.get(_COUNTS).meta
         self._committed, self._round = dict(self._counts), 0
 
@@ -119,10 +117,10 @@ class Remote:
             )
             for site, message in plain.items()
         }
-        shapes: dict[str, tuple[int, ...]] = {}
+        check = partial(flaw, exchange=exchange, layout=self._layout, classes=len(self._sites.study.labels), earlier={})
         quorum = None if everyone else self._sites.study.quorum
         when = f"in round {self._round} ({exchange})"
-        for site, reply in self._sites.ask(messages, when, quorum, lambda r: flaw(r, exchange, self._model, shapes)):
+        for site, reply in self._sites.ask(messages, when, quorum, check):
             self._counts[site] += stateful
             yield site, reply
         self._checkpoint.put(_COUNTS, Message(meta=self._counts))

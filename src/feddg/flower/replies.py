@@ -1,35 +1,55 @@
 """Checks a site's reply before any method folds it in."""
 
 import json
-from collections.abc import Mapping
 
-from torch import Tensor
+import numpy as np
 
-from feddg.message import Message
-from feddg.methods.base import TRAIN, VALIDATE
+from feddg.federation.client import SHARE, SUMMARY
+from feddg.federation.layout import Layout
+from feddg.message import TERMS, Message
+from feddg.methods.base import TRAIN, VALIDATE, WEIGHTS, kind_of
+from feddg.scores import Summary
 
-_NEEDED = {TRAIN: ("images", "steps", "loss"), VALIDATE: ("images", "correct", "loss")}
+Shapes = dict[str, tuple[int, ...]]
 
 
-def flaw(reply: Message, exchange: str, model: Mapping[str, Tensor], earlier: dict[str, tuple[int, ...]]) -> str | None:
+def flaw(reply: Message, exchange: str, layout: Layout, classes: int, earlier: Shapes) -> str | None:
     """What is wrong with it, if anything. `earlier` gathers the shapes in this exchange's other replies."""
-    kind = exchange.partition(":")[0]
     try:
         json.dumps(reply.meta, allow_nan=False)
     except ValueError:
         return "its metadata holds NaN or infinity"
-    for key in _NEEDED.get(kind, ()):
-        if not isinstance(reply.meta.get(key), int | float) or (key != "loss" and reply.meta[key] < (kind == TRAIN)):
-            return f"its {key} is {reply.meta.get(key)!r}"
-    if kind == TRAIN and (odd := set(reply.get("weights")) ^ set(model)):
-        return f"its weights and the model's differ in {min(odd)}"
+    needed = _needed_terms(kind_of(exchange), classes)
+    if lacking := needed.keys() - reply.tensors.keys():
+        return f"it lacks {min(lacking)}"
     for name, tensor in reply.tensors.items():
-        shape, like = tuple(tensor.shape), model.get(name.partition("/")[2])
-        # A method's own tensor may have a row for each of the site's images.
-        expected = (*shape[:1], *earlier.get(name, shape)[1:]) if like is None else tuple(like.shape)
-        if shape != expected:
-            return f"its {name} has the shape {shape}, not {expected}"
+        shape, inner = tuple(tensor.shape), name.removeprefix(f"{TERMS}/")
+        other = earlier.get(name, shape)
+        # A method's own tensor may have a row for each of the site's images, unless it is a term of a sum.
+        usual = other if inner != name else (*shape[:1], *other[1:])
+        if shape != (expected := needed.get(name, layout.shapes.get(inner.partition("/")[2], usual))):
+            return f"its {inner} has the shape {shape}, not {expected}"
         if not tensor.isfinite().all():
-            return f"its {name} holds NaN or infinity"
+            return f"its {inner} holds NaN or infinity"
+    if kind_of(exchange) == TRAIN and (wrong := _training_flaw(reply, layout)):
+        return wrong
     earlier |= {name: tuple(tensor.shape) for name, tensor in reply.tensors.items()}
     return None
+
+
+def _needed_terms(kind: str, classes: int) -> Shapes:
+    if kind == VALIDATE:
+        empty = Summary.of(np.zeros((0, classes)), [])
+        return {f"{TERMS}/{SUMMARY}/{name}": array.shape for name, array in vars(empty).items()}
+    return {f"{TERMS}/{SHARE}/{WEIGHTS}": ()} if kind == TRAIN else {}
+
+
+def _training_flaw(reply: Message, layout: Layout) -> str | None:
+    for key in ("images", "steps", "loss"):
+        if not isinstance(reply.meta.get(key), int | float) or (key != "loss" and reply.meta[key] < 1):
+            return f"its {key} is {reply.meta.get(key)!r}"
+    if (share := float(reply.tensors[f"{TERMS}/{SHARE}/{WEIGHTS}"])) < 0:
+        return f"its weight in the mean is {share}"
+    sent = reply.get(WEIGHTS).keys() | reply.get(f"{TERMS}/{WEIGHTS}").keys()
+    odd = (sent | layout.frozen.keys()) ^ layout.shapes.keys()
+    return f"its weights and the model's differ in {min(odd)}" if odd else None

@@ -1,116 +1,116 @@
 """A study, from the server's side. It holds no image: sites train, validate and score."""
 
-import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from feddg.config import Settings
+from feddg.data.images import DECODING
 from feddg.device import Device
 from feddg.errors import FedDGError
-from feddg.evaluation.records import file_safe
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.rounds import Weights, train_rounds
-from feddg.files import building, digest, read_json, write_file, write_json
+from feddg.federation.client import SUMMARY
+from feddg.federation.layout import Layout, Weights
+from feddg.federation.rounds import train_rounds
+from feddg.federation.server import put_weights
+from feddg.files import digest, write_file, write_json
 from feddg.flower.remote import Post, Remote, Sites
+from feddg.flower.replies import flaw
 from feddg.flower.study import Study
-from feddg.message import Message
-from feddg.pipeline.bundle import check_replaceable, write_bundle
-from feddg.pipeline.job import RESULT, WEIGHTS, initial_model, settings_key
-from feddg.pipeline.plan import identity
+from feddg.message import TERMS, Message, tensor_bytes
+from feddg.methods.base import VALIDATE
+from feddg.pipeline.job import RESULT, WEIGHTS, Finished, RunStore, held_out_scores, initial_model, settings_key
 from feddg.pipeline.provenance import describe_run
-from feddg.pipeline.report import keep_run, write_run_report
-from feddg.reporting.card import model_card
+from feddg.pipeline.publish import check_output, publish
+from feddg.scores import Summary
 
 
 def run_study(study: Study, post: Post, out: Path) -> None:
-    """`out` gets what `feddg run` writes, but for the figures, which would show images."""
-    settings = study.resolved()
-    if study.final:
-        check_replaceable(out / "model")
+    """`out` gets what `feddg run` writes, but for the figures and predictions, which are of single images."""
+    settings, seeds = study.resolved(), study.seeds
+    check_output(out)
     sites = Sites(post, study, study.terms(settings))
     sites.greet()
-    records = []
-    for held_out in sorted(study.sites) if study.held_out is None else study.held_out:
-        for seed in study.seeds:
-            result, weights = _finished(sites, settings, held_out, seed, out / ".work")
-            records.append(keep_run(out, result, []))
-            if seed == study.seeds[0]:
-                folder = out / "models" / f"without-{file_safe(held_out)}"
-                write_bundle(folder, settings, result, weights, model_card(result, records[-1:]))
-    if records:
-        current = {study.experiment: {study.name: identity(settings) | {"data": records[0]["data"]}}}
-        write_run_report(out, study.name, current, published=False)
-    if study.final:
-        result, weights = _finished(sites, settings, None, study.seeds[0], out / ".work")
-        write_bundle(out / "model", settings, result, weights, model_card(result, records))
+    where = {site: [facts["data"], facts["hardware"]["precision"]] for site, facts in sites.facts.items()}
+    key = digest(settings_key(settings), sites.terms, where)
+    finished = partial(_finished, sites, settings, key, out / ".work")
+    runs = [
+        finished(held_out, seed, settings.keeps_model(first_seed=seed == seeds[0], by_default=True))
+        for held_out in (sorted(study.sites) if study.held_out is None else study.held_out)
+        for seed in seeds
+    ]
+    if runs := runs + ([finished(None, seeds[0], True)] if study.final else []):
+        publish(out, settings, runs, key, published=False)
 
 
 def _finished(
-    sites: Sites, settings: Settings, held_out: str | None, seed: int, work: Path
-) -> tuple[dict[str, Any], Path]:
-    """The result and the selected weights: from an earlier start, from its checkpoint on, or anew."""
-    where = {site: [facts["data"], facts["hardware"]["precision"]] for site, facts in sites.facts.items()}
+    sites: Sites, settings: Settings, key: str, work: Path, held_out: str | None, seed: int, keep_weights: bool
+) -> Finished:
+    """From an earlier start, from its checkpoint on, or anew."""
     # With the folder in the key, two servers' runs never share a state at a site.
-    key = digest(settings_key(settings), sites.terms, where, held_out, seed, str(work.resolve()))[:24]
-    folder, unfinished = work / "runs" / key, work / "checkpoints" / key
-    if not folder.exists():
-        result, weights = _train(sites, settings, held_out, seed, Checkpoint(unfinished))
-        with building(folder) as fresh:
-            write_json(fresh / RESULT, result)
-            write_file(fresh / WEIGHTS, Message(weights).to_bytes())
-    shutil.rmtree(unfinished, ignore_errors=True)
-    named = {"experiment": sites.study.experiment, "dataset": sites.study.name, "caveat": ""}
-    return named | read_json(folder / RESULT), folder / WEIGHTS
+    store = RunStore(work, digest(key, held_out, seed, str(work.resolve()))[:24], True)
+    label = f"without {held_out}" if held_out else "all sites"
+    result = store.complete(label, partial(_train, sites, settings, held_out, seed, label, store))
+    facts = sites.facts.items()
+    named = {"experiment": sites.study.experiment, "dataset": sites.study.name, "caveat": "", "truncated": []}
+    flawed = {
+        "skipped": [f"an image at {site}" for site, own in facts for _ in range(own["skipped"])],
+        # A warning names files, so its text stays at the site.
+        "warnings": [
+            f"{site} has {n} warning(s) about its images, in its log" for site, f in facts if (n := f["warnings"])
+        ],
+    }
+    return Finished(named | result | flawed, store.finished, keep_weights)
 
 
 def _train(
-    sites: Sites, settings: Settings, held_out: str | None, seed: int, checkpoint: Checkpoint
-) -> tuple[dict[str, Any], Weights]:
+    sites: Sites, settings: Settings, held_out: str | None, seed: int, label: str, store: RunStore, fresh: Path
+) -> None:
     study, sources = sites.study, [site for site in sites.facts if site != held_out]
     _check_sources(sites, settings, sources)
-    first = sites.facts[sources[0]]
+    first, checkpoint = sites.facts[sources[0]], Checkpoint(store.unfinished)
     model = initial_model(settings, len(study.labels), first["parts_width"], seed)
-    initial = dict(model.state_dict())
+    layout = Layout(model, freeze_batch_norm=settings.freeze_batch_norm)
 
-    def confusion(weights: Weights) -> np.ndarray:
-        if held_out is None:
-            return np.zeros((len(study.labels),) * 2, int)
-        message = Message()
-        message.put("weights", weights)
-        ((_, reply),) = sites.ask({held_out: sites.addressed(held_out, message, task="score")}, "while scoring")
-        return np.array(reply.meta["confusion"])
+    def score(weights: Weights) -> Summary:
+        message, site = Message(meta={"exchange": VALIDATE, "round": 0, "phase": "held out"}), str(held_out)
+        put_weights(message, weights, layout)
+        check = partial(flaw, exchange=VALIDATE, layout=layout, classes=len(study.labels), earlier={})
+        asked = {site: sites.addressed(site, message, task="score", seed=seed)}
+        ((_, reply),) = sites.ask(asked, "while scoring", check=check)
+        return Summary.from_arrays(reply.get(f"{TERMS}/{SUMMARY}"))
 
-    def oracle(weights: Weights) -> float:
-        return float(100 * (counts := confusion(weights)).trace() / counts.sum())
-
-    runtime, label = (
-        Remote(sites, sources, initial, checkpoint, seed),
-        f"without {held_out}" if held_out else "all sites",
+    trained = train_rounds(
+        dict(model.state_dict()),
+        layout,
+        settings.make_methods(),
+        Remote(sites, sources, layout, checkpoint, seed),
+        settings,
+        checkpoint,
+        seed,
+        label,
+        (lambda weights: score(weights).metrics()["accuracy"]) if settings.oracle and held_out else None,
     )
-    observer = oracle if settings.oracle and held_out else None
-    trained = train_rounds(initial, settings.make_methods(), runtime, settings, checkpoint, seed, label, observer)
-    selected = confusion(trained.selected)
-    last = selected if trained.selected_round == len(trained.curve) else confusion(trained.last)
-    # A site gives only counts. In order of true class, they amount to a list of predictions.
-    true, guessed = np.indices(selected.shape).reshape(2, -1)
-    lists = {"labels": (true, selected), "selected": (guessed, selected), "last": (guessed, last)}
-    result = describe_run(settings, trained, model, Device(torch.device("cpu"), "fp32")) | {
+    result: dict[str, Any] = describe_run(settings, trained, model, Device(torch.device("cpu"), "fp32")) | {
         "held_out": held_out,
         "seed": seed,
         "data": digest({site: facts["data"] for site, facts in sites.facts.items()})[:12],
+        "decoding": DECODING,
         "classes": study.labels,
         "sources": sources,
         "clients": len(sources),
         "parts_width": first["parts_width"],
         "hardware": first["hardware"] | {"sites": {site: facts["hardware"] for site, facts in sites.facts.items()}},
-        "skipped": [f"an image at {site}" for site, facts in sites.facts.items() for _ in range(facts["skipped"])],
-        "truncated": [],
-        "predictions": {name: np.repeat(values, counts.ravel()).tolist() for name, (values, counts) in lists.items()},
+        "images": {},
     }
-    return result, trained.selected
+    if held_out:
+        selected = score(trained.selected)
+        is_last = trained.selected_round == len(trained.curve)
+        result |= held_out_scores(selected, selected if is_last else score(trained.last))
+    write_json(fresh / RESULT, result)
+    write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
 
 
 def _check_sources(sites: Sites, settings: Settings, sources: list[str]) -> None:

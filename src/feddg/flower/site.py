@@ -14,15 +14,15 @@ from feddg.data.scan import Listing
 from feddg.data.split import make_split, scored_rows
 from feddg.device import keep_freed_memory, select_device
 from feddg.errors import FedDGError
-from feddg.evaluation.metrics import score
 from feddg.federation.client import Site, respond
+from feddg.federation.layout import Layout
 from feddg.files import digest, work_directory, write_file
 from feddg.flower.study import Study, read_study
-from feddg.message import Message
-from feddg.models.inference import predict_logits
+from feddg.message import Damaged, Message, read_saved, saved
 from feddg.parts.cache import PartsCache
 from feddg.parts.options import IMAGE_SIZE
 from feddg.pipeline.inputs import Inputs, image_sizes
+from feddg.pipeline.job import initial_model
 from feddg.progress import say
 
 # What the server adds to a message's metadata, and what a site answers with when it will not or cannot.
@@ -70,35 +70,41 @@ def _answer(folder: Path, message: Message) -> Message:
     rows = split[dataset.name]
     if envelope["task"] == "greet":
         facts = {"data": dataset.digest, "skipped": len(dataset.skipped), "parts_width": inputs.parts_width}
-        return Message(meta=facts | {"validation": len(rows["validation"]), "hardware": device.describe()})
-    model = settings.make_model(len(study.labels), inputs.parts_width, pretrained=False).to(device.where)
+        facts |= {"warnings": len(dataset.warnings), "validation": len(rows["validation"])}
+        return Message(meta=facts | {"hardware": device.describe()})
+    # Frozen weights do not travel, so the site needs its own.
+    classes, seed, pretrained = len(study.labels), envelope["seed"], "frozen" in message.meta
+    model = initial_model(settings, classes, inputs.parts_width, seed, pretrained=pretrained).to(device.where)
+    layout = Layout(model, freeze_batch_norm=settings.freeze_batch_norm)
     message.tensors = {name: tensor.to(device.where) for name, tensor in message.tensors.items()}
-    if envelope["task"] == "score":
-        model.load_state_dict(message.get("weights"))
-        examples = inputs.examples(scored_rows(split, dataset.name, settings.split), parts=bool(model.regions))
-        predictions = predict_logits(model, examples, device).argmax(dim=1).tolist()
-        return Message(meta={"confusion": score(examples.labels.tolist(), predictions, len(study.labels))["confusion"]})
-    sides = inputs.examples(rows["train"]), inputs.examples(rows["validation"], parts=bool(model.regions))
-    site = Site(
-        dataset.name, *sides, model, len(study.labels), settings.make_methods, settings, device, envelope["seed"]
-    )
+    scores = envelope["task"] == "score"
+    scored = scored_rows(split, dataset.name, settings.split) if scores else rows["validation"]
+    sides = inputs.examples([] if scores else rows["train"]), inputs.examples(scored, parts=bool(model.regions))
+    site = Site(dataset.name, *sides, model, layout, classes, settings.make_methods, settings, device, seed)
+    if scores:
+        return _respond(site, Message(), message)[1]
     return _exchange(site, folder / ".work/states" / digest(envelope["run"])[:24], envelope, message)
+
+
+def _respond(site: Site, state: Message, message: Message) -> tuple[Message, Message]:
+    try:
+        return respond(site, state, message)
+    except FedDGError as error:
+        raise Refusal(str(error)) from error
 
 
 def _exchange(site: Site, states: Path, envelope: dict[str, Any], message: Message) -> Message:
     """States are numbered, and the server says which to start from. So a message may come twice, or a round again."""
     number, state = envelope["state"], Message()
     if number:
-        if not (path := states / f"{number:d}.safetensors").is_file():
-            raise Refusal("its state of this run is lost: restore it, or start again with another --out")
-        state = Message.read(path, str(site.device.where))
-    try:
-        state, reply = respond(site, state, message)
-    except FedDGError as error:
-        raise Refusal(str(error)) from error
+        try:
+            state = read_saved(states / f"{number:d}.state", site.device.where)
+        except (FileNotFoundError, Damaged) as error:
+            raise Refusal("its state of this run is lost or damaged: restore it, or use another --out") from error
+    state, reply = _respond(site, state, message)
     if number is not None:
-        write_file(states / f"{number + 1:d}.safetensors", state.to_bytes())
-    for path in states.glob("*.safetensors"):
+        write_file(states / f"{number + 1:d}.state", saved(state))
+    for path in states.glob("*.state"):
         if int(path.stem) < envelope["committed"]:
             path.unlink()
     return reply

@@ -9,9 +9,9 @@ from torch.nn.functional import cross_entropy
 
 from feddg.data.examples import Batch
 from feddg.device import upload
+from feddg.methods.adain import style, with_style
 from feddg.methods.base import Client, Method
 from feddg.methods.batch_norm import statistics_updated
-from feddg.methods.style import style, with_style
 from feddg.models.base import IMAGENET_STD
 from feddg.options import Options
 

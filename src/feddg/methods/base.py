@@ -1,8 +1,8 @@
 """What a method is: hooks on the server and on a client, which share nothing but messages."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 import torch
@@ -11,12 +11,19 @@ from torch import Tensor
 from feddg.data.examples import Batch, Examples
 from feddg.device import Device
 from feddg.message import Message
-from feddg.models.base import Backbone
+from feddg.models.base import Backbone, BlockBackbone
 from feddg.options import Options
 from feddg.plugins import load_plugin
 
 TRAIN = "train"
 VALIDATE = "validate"
+# What a method may read of single replies: the group of a model's tensors, and the counts of `validate`.
+WEIGHTS, VALIDATION = "weights", "validation"
+
+
+def kind_of(exchange: str) -> str:
+    """Its name without any `:tag`."""
+    return exchange.partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,10 @@ class Round:
     everyone: bool = False
     # How many rounds' worth of local steps a client takes in `train`.
     effort: int = 1
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.exchanges) and kind_of(self.exchanges[-1]) == VALIDATE
 
 
 @dataclass
@@ -54,14 +65,21 @@ class Server(Protocol):
     phase_round: int
     phase_rounds: int
     weights: dict[str, Tensor]
+    # The names in `weights` that gradient steps train. The others are buffers, or frozen.
+    parameters: frozenset[str]
+    # The clients' weights after the latest `train` exchange, averaged by `weight_in_mean`.
+    mean: dict[str, Tensor]
     # Kept across rounds and across a resume.
     state: Message
-    # Accuracy and loss over all clients, from the latest `validate` exchange.
+    # Each metric over all clients, from the latest `validate` exchange. By `merit`, higher is better under `select_by`.
     validation: dict[str, float]
     # Values that a method settled on in this round, for the record.
     chosen: dict[str, Any]
 
     def random(self, purpose: str) -> np.random.Generator: ...
+
+    def sums(self, group: str) -> dict[str, Tensor]:
+        """In `finish`: the sum of what the clients gave to `reply.put_terms(group, ...)`."""
 
     def keep(self, name: str, message: Message) -> None:
         """Store on disk, for what would not fit in memory with many clients."""
@@ -71,7 +89,7 @@ class Server(Protocol):
 
 class Client(Protocol):
     name: str
-    model: Any
+    model: Backbone
     device: Device
     classes: int
     train: Examples
@@ -113,6 +131,11 @@ class Method:
     requires: ClassVar[tuple[str, ...]] = ()
     # The kind of backbone that it works on.
     backbone: ClassVar[type[Backbone]] = Backbone
+    # The traits that it needs of that backbone.
+    backbone_traits: ClassVar[tuple[str, ...]] = ()
+    # What its `receive` reads: `weights`, those under a prefix such as `weights/head.`, or `validation`. The rest of
+    # both travels as terms of a sum. By default a method that overrides `receive` gets all of it.
+    single_replies: ClassVar[tuple[str, ...] | None] = None
     # Whether it makes sense only with more than one client.
     federated_only: ClassVar[bool] = False
     # Methods that it cannot be combined with.
@@ -144,7 +167,7 @@ class Method:
         """Add to the message for one client."""
 
     def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        """Fold in one reply. They come one at a time, in order of name."""
+        """Fold in one reply, less its terms. They come one at a time, in order of name."""
 
     def finish(self, server: Server, exchange: str) -> None:
         """After the exchange's last reply."""
@@ -172,15 +195,46 @@ class Method:
         """A further loss. It runs in fp32."""
         return None
 
+    def take_gradient(self, client: Client, batch: Batch, backward: Callable[[Batch], Tensor]) -> Tensor:
+        """Return the step's loss. Each call of `backward` adds the whole loss's gradient to `.grad`, and returns it."""
+        return backward(batch)
+
     def gradients(self, client: Client) -> None:
         """Change the gradients, before the optimiser's step."""
 
     def end(self, client: Client) -> None:
         """After local training, before the weights go into the reply."""
 
+    def weight_in_mean(self, client: Client) -> float:
+        """For an aggregator: the client's weight in `server.mean`, before the weights are scaled to sum to 1."""
+        return len(client.train)
+
+    def filter_reply(self, client: Client, exchange: str) -> None:
+        """Change `client.reply` as it leaves, in any exchange. Its terms are weighted, and under the group `sum`."""
+
 
 def overrides(method: Method | type[Method], hook: str) -> bool:
     return getattr(method if isinstance(method, type) else type(method), hook) is not getattr(Method, hook)
+
+
+def read_singly(methods: Iterable[Method]) -> tuple[str, ...]:
+    """The prefixes of what may not be summed."""
+    everything = (WEIGHTS, VALIDATION)
+    return tuple(
+        prefix
+        for method in methods
+        if overrides(method, "receive")
+        for prefix in (everything if method.single_replies is None else method.single_replies)
+    )
+
+
+def blocks(client: Client) -> BlockBackbone:
+    """The model, for a method whose `backbone` is a BlockBackbone."""
+    return cast(BlockBackbone, client.model)
+
+
+def trained_parameters(client: Client) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in client.model.named_parameters() if parameter.requires_grad}
 
 
 def method_type(name: str) -> type[Method]:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from feddg.device import upload
+from feddg.methods.adain import style, with_style
 from feddg.methods.base import Client, Method
-from feddg.methods.style import style, with_style
 from feddg.methods.styles import foreign_styles
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from feddg.data.examples import Batch
-from feddg.methods.base import Client, Method, Pass
+from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.heads import head_logits
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
@@ -55,7 +55,7 @@ class CDRM(Method):
             relation_loss(teacher, logits, batch.labels, self.options.temperature)
             if self.options.per == "class"
             else softened_divergence(teacher, logits, self.options.temperature).mean()
-            for logits in map(client.model.classify, done.views)
+            for logits in map(blocks(client).classify, done.views)
         ]
         return self.options.weight * torch.stack(losses).sum()
 

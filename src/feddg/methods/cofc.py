@@ -1,5 +1,6 @@
 """Collaboration of frozen classifiers: the extractor must also suit the other clients' heads."""
 
+import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -19,7 +20,9 @@ def foreign_heads_loss(client: Client, pooled: Tensor, labels: Tensor) -> Tensor
     foreign = [index for index, name in enumerate(client.message.meta["heads"]) if name != client.name]
     if not foreign:
         return pooled.new_zeros(())
-    return cross_entropy(head_logits(client, pooled)[foreign].flatten(0, 1), labels.repeat(len(foreign)))
+    # To index by a list would copy it to a GPU, and wait.
+    logits = head_logits(client, pooled)
+    return cross_entropy(torch.cat([logits[index] for index in foreign]), labels.repeat(len(foreign)))
 
 
 class CoFC(Method):

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from feddg.data.examples import Batch
-from feddg.methods.base import Client, Method, Pass
+from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.cofc import foreign_heads_loss
 from feddg.methods.randaug import RandAugOptions, rand_augment
 from feddg.options import Options
@@ -52,6 +52,7 @@ class COPA(Method):
 
     options_type = COPAOptions
     requires = ("heads",)
+    backbone_traits = ("batch_norm",)
     federated_only = True
 
     def notes(self) -> list[str]:
@@ -59,21 +60,21 @@ class COPA(Method):
 
     def adapt(self, model: Any, classes: int) -> None:
         for name, layer in list(model.named_modules()):
-            if isinstance(layer, nn.BatchNorm2d):
+            if type(layer) is nn.BatchNorm2d:
                 model.set_submodule(name, HybridNorm(layer))
 
     def begin(self, client: Client) -> None:
         if own := client.state.get("head"):
-            client.model.head.load_state_dict(own)
+            blocks(client).head.load_state_dict(own)
 
     def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor:
         strong = rand_augment(batch.images, self.options.randaug, client.random("copa"))
         with client.device.autocast():
-            pooled = client.model.pool(client.model.run_blocks(strong))
+            pooled = blocks(client).pool(blocks(client).run_blocks(strong))
         return self.options.weight * foreign_heads_loss(client, pooled, batch.labels)
 
     def end(self, client: Client) -> None:
-        client.state.put("head", client.model.head.state_dict())
+        client.state.put("head", blocks(client).head.state_dict())
 
 
 METHOD = COPA

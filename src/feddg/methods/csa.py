@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from feddg.data.examples import Batch
-from feddg.methods.base import Client, Method, Pass
+from feddg.methods.adain import style, with_style
+from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.batch_norm import statistics_updated
 from feddg.methods.heads import head_logits
-from feddg.methods.style import style, with_style
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
 
@@ -66,13 +66,15 @@ class CSA(Method):
             return plain(batch)
         released = self.options.reading == "released"
         views = self._released_views(client, batch) if released else self._paper_views(client, batch)
-        original, augmented = (client.model.classify(view) for view in views)
+        original, augmented = (blocks(client).classify(view) for view in views)
         return Pass(task_loss(original, augmented, batch.labels) * (2 if released else 1), views)
 
     def _paper_views(self, client: Client, batch: Batch) -> list[Tensor]:
         """A clean branch, and one that is perturbed after each block in turn."""
-        model, (first, *later) = client.model, self.options.blocks
+        model, (first, *later) = blocks(client), self.options.blocks
         features = model.run_blocks(batch.images, until=first)
+        # Frozen blocks would leave them outside the graph.
+        features = features if features.requires_grad else features.requires_grad_()
         clean = model.pool(model.run_blocks(features, after=first))
         # The first ascent starts from the clean features, so the clean pass serves it too.
         loss = collaborative_loss(head_logits(client, clean), batch.labels)
@@ -85,7 +87,7 @@ class CSA(Method):
 
     def _released_views(self, client: Client, batch: Batch) -> list[Tensor]:
         """No clean branch, no gradient through a perturbation, and BatchNorm updated by each head's ascent."""
-        model, perturbed = client.model, batch.images
+        model, perturbed = blocks(client), batch.images
         for done, block in zip((0, *self.options.blocks), self.options.blocks, strict=False):
             features = model.run_blocks(perturbed, after=done, until=block)
             gradient = _ascent_gradient(
@@ -99,7 +101,7 @@ def _ascent_gradient(client: Client, features: Tensor, block: int, labels: Tenso
     """One pass through the rest of the network, shared by all heads."""
     start = features.detach().requires_grad_()
     with statistics_updated(client.model, updates):
-        pooled = client.model.pool(client.model.run_blocks(start, after=block))
+        pooled = blocks(client).pool(blocks(client).run_blocks(start, after=block))
         return torch.autograd.grad(collaborative_loss(head_logits(client, pooled), labels), start)[0]
 
 

@@ -12,8 +12,7 @@ from torch.nn import functional
 from feddg.data.examples import Batch
 from feddg.device import full_precision, upload
 from feddg.message import Message
-from feddg.methods.averaging import RunningMean
-from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server
+from feddg.methods.base import TRAIN, WEIGHTS, Client, Method, Pass, Round, Server, blocks, kind_of
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
 from feddg.seeds import generator
@@ -25,7 +24,7 @@ _PROJECTED_CHANNELS, _PROJECTED_SIDE = 32, 7
 class CSACOptions(Options):
     weight: float = Field(0.6, ge=0)
     # The private model's training, in rounds' worth of steps.
-    private_effort: int = Field(9, ge=1)
+    private_effort: int = Field(9, ge=1, le=10_000)
 
 
 def mmd(first: Tensor, second: Tensor) -> Tensor:
@@ -67,11 +66,9 @@ class CSAC(Method):
     options_type = CSACOptions
     aggregates = True
     backbone = BlockBackbone
+    backbone_traits = ("grid",)
     federated_only = True
-
-    def __init__(self, options: CSACOptions) -> None:
-        super().__init__(options)
-        self.mean = RunningMean()
+    single_replies = (WEIGHTS,)
 
     def notes(self) -> list[str]:
         return ["CSAC's layer projections are replaced by fixed random ones, and it has no bottleneck layer"]
@@ -79,35 +76,41 @@ class CSAC(Method):
     def schedule(self, rounds: list[Round]) -> list[Round]:
         return [Round((TRAIN,), PRIVATE, everyone=True, effort=self.options.private_effort), *rounds]
 
+    def weight_in_mean(self, client: Client) -> float:
+        return 1
+
     def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        if exchange == TRAIN:
-            self.mean.add(reply.get("weights"), 1)
-            server.keep(f"csac {client}", Message(reply.get("weights")))
+        if kind_of(exchange) == TRAIN:
+            server.keep(f"csac {client}", Message(reply.get(WEIGHTS)))
 
     def finish(self, server: Server, exchange: str) -> None:
         """Each tensor is averaged by its distance from the plain mean, which takes a second pass over the replies."""
-        if exchange != TRAIN:
+        if kind_of(exchange) != TRAIN:
             return
-        centre = self.mean.take()
-        fused: dict[str, RunningMean] = defaultdict(RunningMean)
+        centre = server.mean
+        moves: dict[str, Tensor | float] = defaultdict(float)
+        distances: dict[str, float] = defaultdict(float)
         for client in server.participants:
             for name, tensor in server.recall(f"csac {client}").tensors.items():
-                fused[name].add({name: tensor}, float((tensor - centre[name]).float().norm()) + 1e-12)
-        server.weights = {name: mean.take()[name] for name, mean in fused.items()}
+                if tensor.is_floating_point():
+                    distance = float((tensor - centre[name]).norm()) + 1e-12
+                    moves[name] += distance * (tensor - centre[name])
+                    distances[name] += distance
+        server.weights = centre | {name: centre[name] + move / distances[name] for name, move in moves.items()}
 
     def begin(self, client: Client) -> None:
         if client.phase != PRIVATE:
-            self.private = copy.deepcopy(client.model).eval()
+            self.private = copy.deepcopy(blocks(client)).eval()
             self.private.load_state_dict(client.state.get(PRIVATE))
 
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
         if client.phase == PRIVATE:
             return plain(batch)
-        layers, pooled = _layers_and_features(client.model, batch.images)
+        layers, pooled = _layers_and_features(blocks(client), batch.images)
         with torch.no_grad():
             private_layers, private_pooled = _layers_and_features(self.private, batch.images)
             private_logits = self.private.classify(private_pooled)
-        logits = client.model.classify(pooled)
+        logits = blocks(client).classify(pooled)
         with full_precision(logits):
             calibration = cross_layer_loss(layers, private_layers) + mmd(logits, private_logits)
         return Pass(functional.cross_entropy(logits, batch.labels) + self.options.weight * calibration, [pooled])

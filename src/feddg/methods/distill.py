@@ -1,6 +1,7 @@
 """Distill Part Whole: first regress Agglomerator's state onto the mask embeddings, then learn the classes."""
 
 from collections.abc import Callable
+from typing import cast
 
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class Distill(Method):
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
         if client.phase != PHASE or batch.parts is None:
             return plain(batch)
-        return Pass(distillation_loss(client.model.states(batch)[1], batch.parts))
+        return Pass(distillation_loss(cast(Agglomerator, client.model).states(batch)[1], batch.parts))
 
 
 METHOD = Distill

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from feddg.data.examples import Batch
 from feddg.device import upload
 from feddg.message import Message
-from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server
+from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server, kind_of, trained_parameters
 from feddg.options import Options
 
 SPECTRA = "spectra"
@@ -47,6 +47,7 @@ class ELCFS(Method):
     options_type = ELCFSOptions
     reads_pixels = True
     federated_only = True
+    single_replies = ()
 
     def notes(self) -> list[str]:
         return ["ELCFS is adapted from segmentation, without its boundary loss; it shares every image's amplitudes"]
@@ -64,7 +65,7 @@ class ELCFS(Method):
             server.keep(f"{SPECTRA} {client}", reply)
 
     def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
-        if exchange == TRAIN:
+        if kind_of(exchange) == TRAIN:
             random = server.random(f"{SPECTRA} for {client}")
             donors = random.permutation([other for other in server.clients if other != client])[:_DONORS]
             banks = [server.recall(f"{SPECTRA} {donor}").tensors[SPECTRA] for donor in donors]
@@ -73,7 +74,7 @@ class ELCFS(Method):
 
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
         """L(x; θ) + L(t; θ′), with θ′ one first-order step down L(x)."""
-        done, parameters = plain(batch), dict(client.model.named_parameters())
+        done, parameters = plain(batch), trained_parameters(client)
         gradients = torch.autograd.grad(done.loss, list(parameters.values()), retain_graph=True, materialize_grads=True)
         stepped = {
             name: value - self.options.inner_lr * gradient.clamp(-_GRADIENT_LIMIT, _GRADIENT_LIMIT)

@@ -2,9 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from feddg.message import Message
-from feddg.methods.averaging import RunningMean
-from feddg.methods.base import TRAIN, Method, Server
+from feddg.methods.base import TRAIN, Client, Method, Server, kind_of
 from feddg.options import Options
 
 
@@ -16,21 +14,12 @@ class FedAvg(Method):
     options_type: ClassVar[type[Options]] = FedAvgOptions
     aggregates = True
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self.mean = RunningMean()
-
-    def share(self, server: Server, client: str, reply: Message) -> float:
-        """A client's weight, before the weights are scaled to sum to 1."""
-        return reply.meta["images"] if self.options.weights == "samples" else 1
-
-    def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        if exchange == TRAIN:
-            self.mean.add(reply.get("weights"), self.share(server, client, reply))
+    def weight_in_mean(self, client: Client) -> float:
+        return len(client.train) if self.options.weights == "samples" else 1
 
     def finish(self, server: Server, exchange: str) -> None:
-        if exchange == TRAIN:
-            server.weights = self.mean.take()
+        if kind_of(exchange) == TRAIN:
+            server.weights = server.mean
 
 
 METHOD = FedAvg

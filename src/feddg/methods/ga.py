@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from feddg.message import Message
-from feddg.methods.base import TRAIN, VALIDATE, Client, Server
+from feddg.methods.base import TRAIN, VALIDATE, VALIDATION, Client, Server, kind_of
 from feddg.methods.fedavg import FedAvg
 from feddg.options import Options
 
@@ -28,32 +28,36 @@ def adjust(shares: dict[str, float], gaps: dict[str, float], step: float) -> dic
 class GA(FedAvg):
     options_type = GAOptions
     federated_only = True
+    single_replies = (VALIDATION,)
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self.local_correct: dict[str, int] = {}
         self.gaps: dict[str, float] = {}
 
+    def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
+        if kind_of(exchange) == TRAIN:
+            message.meta["ga"] = _shares(server)[client]
+
     def end(self, client: Client) -> None:
         client.reply.meta["local correct"] = client.validate()["correct"]
 
-    def share(self, server: Server, client: str, reply: Message) -> float:
+    def weight_in_mean(self, client: Client) -> float:
         # A round may sample only clients whose share has fallen to zero.
-        return max(_shares(server)[client], 1e-9)
+        return max(client.message.meta["ga"], 1e-9)
 
     def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        super().receive(server, exchange, client, reply)
-        if exchange == TRAIN:
+        if kind_of(exchange) == TRAIN:
             self.local_correct[client] = reply.meta["local correct"]
-        elif exchange == VALIDATE and client in server.participants and reply.meta["images"]:
+        elif kind_of(exchange) == VALIDATE and client in self.local_correct and reply.meta["images"]:
             self.gaps[client] = (self.local_correct[client] - reply.meta["correct"]) / reply.meta["images"]
 
     def finish(self, server: Server, exchange: str) -> None:
         super().finish(server, exchange)
-        if exchange == VALIDATE:
+        if kind_of(exchange) == VALIDATE:
             step = self.options.step * (1 - (server.phase_round - 1) / server.phase_rounds)
             server.state.meta["ga"] = adjust(_shares(server), self.gaps, step)
-            self.gaps = {}
+            self.local_correct, self.gaps = {}, {}
 
 
 def _shares(server: Server) -> dict[str, float]:

@@ -4,7 +4,7 @@ from pydantic import Field
 from torch import Tensor
 
 from feddg.data.examples import Batch
-from feddg.methods.base import Client, Method, Pass
+from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.cdrm import softened_divergence
 from feddg.methods.heads import head_logits
 from feddg.options import Options
@@ -26,7 +26,7 @@ class KL(Method):
 
     def penalty(self, client: Client, batch: Batch, done: Pass) -> Tensor:
         teacher = head_logits(client, done.views[0]).mean(dim=0)
-        student = client.model.classify(done.views[-1])
+        student = blocks(client).classify(done.views[-1])
         return self.options.weight * softened_divergence(teacher, student, self.options.temperature).mean()
 
 

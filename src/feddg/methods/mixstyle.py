@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from feddg.device import upload
+from feddg.methods.adain import style, with_style
 from feddg.methods.base import Client, Method
-from feddg.methods.style import style, with_style
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
 

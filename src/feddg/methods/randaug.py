@@ -17,7 +17,7 @@ Operation = Callable[[Tensor, float, np.ndarray], Tensor]
 
 
 class RandAugOptions(Options):
-    operations: int = Field(2, ge=0)
+    operations: int = Field(2, ge=0, le=100)
     magnitude: float = Field(10, ge=0, le=30)
 
 

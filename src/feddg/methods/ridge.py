@@ -5,7 +5,6 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from feddg.message import Message
 from feddg.methods.base import VALIDATE, Client, Method, Round, Server
 from feddg.models.frozen import Frozen
 from feddg.options import Options
@@ -45,20 +44,19 @@ class Ridge(Method):
             return
         sums: dict[str, Tensor] = {}
         for batch in client.train.in_order(client.device.where, 256):
-            features = client.model.forward_features(batch).flatten(1).double()
-            targets = one_hot(batch.labels, client.classes).double()
+            features = client.model.forward_features(batch).flatten(1).cpu().double()
+            targets = one_hot(batch.labels, client.classes).cpu().double()
             _add(sums, {"gram": features.T @ features, "class_sums": features.T @ targets})
-        client.reply.put(STATISTICS, sums)
-
-    def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        _add(self.sums, reply.get(STATISTICS))
+        client.reply.put_terms(STATISTICS, sums)
 
     def finish(self, server: Server, exchange: str) -> None:
         """Score the candidate just validated, and set the next: each λ, each scale at the best λ, then the best."""
         if exchange == VALIDATE:
             return
-        if exchange != STATISTICS:
-            self.scores.append((-server.validation["accuracy"], server.validation["loss"]))
+        if exchange == STATISTICS:
+            self.sums = server.sums(STATISTICS)
+        else:
+            self.scores.append((-server.validation["merit"], server.validation["loss"]))
         penalties, scales = self.options.penalties, self.options.scales
         penalty = _next_or_best(penalties, self.scores[: len(penalties)])
         scale = _next_or_best(scales, self.scores[len(penalties) :])

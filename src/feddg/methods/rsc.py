@@ -47,6 +47,7 @@ def _top(scores: Tensor, share: float) -> Tensor:
 
 class RSC(Method):
     options_type = RSCOptions
+    backbone_traits = ("grid",)
 
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
         model, spatial = client.model, client.random("rsc").random() < 0.5

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from feddg.message import Message
-from feddg.methods.averaging import RunningMean
-from feddg.methods.base import TRAIN, Client, Server
+from feddg.methods.base import TRAIN, Client, Server, kind_of, trained_parameters
 from feddg.methods.fedavg import FedAvg, FedAvgOptions
 
 
@@ -23,47 +22,32 @@ class Scaffold(FedAvg):
     gradient_sums: dict[str, Tensor]
     corrections: dict[str, Tensor]
 
-    def __init__(self, options: ScaffoldOptions) -> None:
-        super().__init__(options)
-        self.change = RunningMean()
-        self.shares: dict[str, float] = {}
-
     def notes(self) -> list[str]:
         return ["Scaffold without its factor 1/lr, as released"] if self.options.reading == "released" else []
 
     def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
-        if exchange == TRAIN:
+        if kind_of(exchange) == TRAIN:
             message.put("variate", server.state.get("variate"))
-
-    def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        super().receive(server, exchange, client, reply)
-        if exchange == TRAIN:
-            self.shares[client] = self.share(server, client, reply)
-            self.change.add(reply.get("variate change"), self.shares[client])
 
     def finish(self, server: Server, exchange: str) -> None:
         """c is the weighted mean of the latest cᵢ of every client that has trained so far."""
         super().finish(server, exchange)
-        if exchange == TRAIN:
-            earlier = server.state.meta.get("variate shares", {})
-            server.state.meta["variate shares"] = everyone = earlier | self.shares
-            before, now, total = (sum(shares.values()) for shares in (earlier, self.shares, everyone))
-            old, changes = server.state.get("variate"), self.change.take()
-            server.state.put(
-                "variate", {name: (before * old.get(name, 0) + now * changes[name]) / total for name in changes}
-            )
-            self.shares = {}
+        if kind_of(exchange) == TRAIN:
+            before, old = server.state.meta.get("variate weight", 0), server.state.get("variate")
+            server.state.meta["variate weight"] = total = before + float(server.sums("variate weight")["joined"])
+            changes = server.sums("variate change")
+            server.state.put("variate", {name: (before * old.get(name, 0) + changes[name]) / total for name in changes})
 
     def begin(self, client: Client) -> None:
         shared, own = client.message.get("variate"), client.state.get("variate")
-        self.gradient_sums = {name: torch.zeros_like(value) for name, value in client.model.named_parameters()}
+        self.gradient_sums = {name: torch.zeros_like(value) for name, value in trained_parameters(client).items()}
         self.corrections = {
             name: zero + shared.get(name, 0) - own.get(name, 0) for name, zero in self.gradient_sums.items()
         }
 
     def gradients(self, client: Client) -> None:
-        for name, parameter in client.model.named_parameters():
-            if parameter.grad is not None:
+        for name, parameter in trained_parameters(client).items():
+            if parameter.grad is not None and name in self.corrections:
                 self.gradient_sums[name] += parameter.grad
                 parameter.grad += self.corrections[name]
 
@@ -72,10 +56,11 @@ class Scaffold(FedAvg):
         if self.options.reading == "paper":
             new = {name: total / client.steps for name, total in self.gradient_sums.items()}
         else:
-            start, parameters = client.message.get("weights"), client.model.named_parameters()
-            new = {name: (start[name] - value) / client.steps - self.corrections[name] for name, value in parameters}
-        old = client.state.get("variate")
-        client.reply.put("variate change", {name: value - old.get(name, 0) for name, value in new.items()})
+            start, now = client.message.get("weights"), client.model.state_dict()
+            new = {name: (start[name] - now[name]) / client.steps - each for name, each in self.corrections.items()}
+        old, weight = client.state.get("variate"), self.weight_in_mean(client)
+        client.reply.put_terms("variate change", {name: weight * (new[name] - old.get(name, 0)) for name in new})
+        client.reply.put_terms("variate weight", {"joined": torch.tensor(0.0 if old else float(weight))})
         client.state.put("variate", new)
 
 

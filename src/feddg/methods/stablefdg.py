@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy, normalize
 
 from feddg.data.examples import Batch
 from feddg.device import full_precision
-from feddg.methods.base import Client, Method, Pass
+from feddg.methods.adain import style, with_style
+from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.mixstyle import draw_partners, mix_styles
-from feddg.methods.style import style, with_style
 from feddg.methods.styles import foreign_styles
 from feddg.options import Options
 
@@ -24,7 +24,7 @@ _MIX_ALPHA = 0.1
 class StableFDGOptions(Options):
     probability: float = Field(0.5, ge=0, le=1)
     # The oversampled copies, as a multiple of the batch, and how far their styles are pushed.
-    oversampling: float = Field(1.0, ge=0)
+    oversampling: float = Field(1.0, ge=0, le=100)
     exploration: float = Field(3.0, ge=0)
 
 
@@ -54,7 +54,7 @@ def shift_styles(features: Tensor, summary: Tensor, random: np.random.Generator)
     """Half the batch takes its own most diverse styles, and half takes draws from another client's summary."""
     own = style(features.detach())
     styles, half = torch.stack(own, dim=1), len(features) // 2
-    kept = styles[spread_out(styles.flatten(1).double().cpu().numpy(), half, random)]
+    kept = styles[spread_out(styles.flatten(1).cpu().double().numpy(), half, random)]
     drawn = summary[0] + summary[1] * styles.new_tensor(random.standard_normal(styles[half:].shape))
     mean, deviation = torch.cat([kept, drawn]).unbind(dim=1)
     return with_style(features, own, (mean, deviation))
@@ -88,7 +88,7 @@ class StableFDG(Method):
         model.head = nn.Linear(2 * model.widths[-1], classes)
 
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
-        model, random, options = client.model, client.random("stablefdg"), self.options
+        model, random, options = blocks(client), client.random("stablefdg"), self.options
         features, labels, oversampled = batch.images, batch.labels.cpu().numpy(), False
         for block in (1, 2, 3):
             features = model.run_blocks(features, after=block - 1, until=block)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from feddg.message import Message
-from feddg.methods.base import TRAIN, Client, Method, Server
-from feddg.methods.style import style
+from feddg.methods.adain import style
+from feddg.methods.base import TRAIN, Client, Method, Server, kind_of
 from feddg.models.base import BlockBackbone
 
 STYLES = "styles"
@@ -16,6 +16,7 @@ class Styles(Method):
 
     backbone = BlockBackbone
     federated_only = True
+    single_replies = ()
 
     def __init__(self, options: object) -> None:
         super().__init__(options)
@@ -32,17 +33,17 @@ class Styles(Method):
         client.reply.tensors[STYLES] = torch.stack([seen.mean(dim=0), seen.std(dim=0)])
 
     def receive(self, server: Server, exchange: str, client: str, reply: Message) -> None:
-        if exchange == TRAIN:
+        if kind_of(exchange) == TRAIN:
             self.received[client] = reply.tensors[STYLES]
 
     def finish(self, server: Server, exchange: str) -> None:
-        if exchange == TRAIN:
+        if kind_of(exchange) == TRAIN:
             server.state.tensors[STYLES] = torch.stack(list(self.received.values()))
             server.state.meta[STYLES], self.received = list(self.received), {}
 
     def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
         others = [index for index, name in enumerate(server.state.meta.get(STYLES, [])) if name != client]
-        if exchange == TRAIN and others:
+        if kind_of(exchange) == TRAIN and others:
             message.tensors[STYLES] = server.state.tensors[STYLES][others]
 
 

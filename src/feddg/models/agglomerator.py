@@ -16,7 +16,7 @@ from feddg.parts.options import LEVELS, WIDTH
 
 class AgglomeratorOptions(Options):
     # The pixels climb one level a step, so fewer would leave the head blind.
-    steps: int = Field(LEVELS, ge=LEVELS)
+    steps: int = Field(LEVELS, ge=LEVELS, le=100)
     attention: AttentionOptions = AttentionOptions()
 
 

@@ -12,8 +12,11 @@ from feddg.device import full_precision, upload
 from feddg.options import Options
 from feddg.plugins import load_plugin
 
-IMAGENET_MEAN = [0.485, 0.456, 0.406]
-IMAGENET_STD = [0.229, 0.224, 0.225]
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+TIMM = "timm"
+# What a method may need of a backbone, as a message says it.
+TRAITS = {"grid": "a feature map (tokens are not one)", "batch_norm": "plain BatchNorm layers"}
 
 
 class Backbone(nn.Module):
@@ -23,6 +26,11 @@ class Backbone(nn.Module):
     options_type: ClassVar[type[Options]] = Options
     # Set where the architecture fixes it. 0 means that it reads no pixels.
     image_size: ClassVar[int | None] = None
+    # Where no setting gives one.
+    usual_image_size: ClassVar[int] = 224
+    traits: ClassVar[tuple[str, ...]] = ("grid",)
+    # Set during training, for a backbone that has places to restyle features.
+    restyle: Callable[[int | str, Tensor], Tensor] | None = None
     # The values of `parts.regions` that it reads; none if it needs no parts cache.
     regions: ClassVar[tuple[str, ...]] = ()
     # Whether a CUDA graph can hold its passes: pixels alone go in, and nothing goes to or from the host.
@@ -41,6 +49,11 @@ class Backbone(nn.Module):
         """What a reader of its numbers must be told."""
         return []
 
+    @classmethod
+    def timm_model(cls, options: Any) -> str | None:
+        """The model of timm that its `body` and `head` amount to."""
+        return None
+
     def forward_features(self, batch: Batch) -> Tensor:
         """The last feature map, [B, C, H, W], or [B, C, levels, H, W]."""
         raise NotImplementedError
@@ -48,6 +61,10 @@ class Backbone(nn.Module):
     def forward_head(self, features: Tensor) -> Tensor:
         """Logits, [B, classes]."""
         raise NotImplementedError
+
+    def pool(self, features: Tensor) -> Tensor:
+        """An image's feature vector, float32 [B, C]."""
+        return features.float().reshape(*features.shape[:2], -1).mean(dim=2)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.forward_head(self.forward_features(batch)).float()
@@ -59,15 +76,13 @@ class AveragePool(nn.Module):
 
 
 class BlockBackbone(Backbone):
-    """A CNN of four blocks, average pooling and one linear head, as the style methods need."""
+    """Four blocks, pooling and one linear head, as the style methods need."""
 
-    description = "a CNN of four blocks"
+    description = "a backbone that runs as four blocks"
     BLOCKS = 4
     head: nn.Module
     # The channels after each block.
     widths: tuple[int, ...]
-    # Set during training. It may change the features after `conv`, after `stem` and after blocks 1 to 4.
-    restyle: Callable[[int | str, Tensor], Tensor] | None = None
 
     def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
         super().__init__(options, classes)
@@ -83,10 +98,10 @@ class BlockBackbone(Backbone):
         return features
 
     def styled(self, site: int | str, features: Tensor) -> Tensor:
+        """As the methods change them after `conv`, after `stem` and after blocks 1 to 4."""
         return features if self.restyle is None else self.restyle(site, features)
 
     def pool(self, features: Tensor) -> Tensor:
-        """float32 [B, C]."""
         with full_precision(features):
             return self.pooling(features.float())
 
@@ -101,18 +116,23 @@ class BlockBackbone(Backbone):
         return self.classify(self.pool(features))
 
 
-def imagenet_normalised(images: Tensor) -> Tensor:
-    # Not by torchvision, whose import would double the start of every process that needs it for nothing else.
-    mean, deviation = _imagenet_style(images.device, images.dtype)
-    return (images - mean) / deviation
+def normalised(
+    images: Tensor, mean: tuple[float, ...] = IMAGENET_MEAN, deviation: tuple[float, ...] = IMAGENET_STD
+) -> Tensor:
+    # Not by torchvision, which would copy the constants to a GPU at every step, and wait for it.
+    shift, scale = _uploaded((mean, deviation), images.device, images.dtype)
+    return (images - shift) / scale
 
 
 @cache
 @torch.inference_mode(False)
-def _imagenet_style(where: torch.device, dtype: torch.dtype) -> Tensor:
-    """Uploaded once, so that a step holds no copy from the host."""
-    return upload([IMAGENET_MEAN, IMAGENET_STD], where, dtype).view(2, 3, 1, 1)
+def _uploaded(values: tuple[tuple[float, ...], ...], where: torch.device, dtype: torch.dtype) -> Tensor:
+    return upload(values, where, dtype).view(2, 3, 1, 1)
 
 
 def backbone_type(name: str) -> type[Backbone]:
+    if name.startswith(f"{TIMM}:"):
+        from feddg.models.timm_backbone import timm_backbone
+
+        return timm_backbone(name.removeprefix(f"{TIMM}:"))
     return load_plugin("feddg.models", "BACKBONE", name, Backbone)

@@ -9,13 +9,21 @@ from torch import Tensor, nn
 from feddg.data.examples import Examples
 from feddg.device import Device
 from feddg.models.base import Backbone
+from feddg.progress import count_work
+
+# To score an image costs about this share of training on it.
+SCORING_WORK = 0.3
 
 
 @torch.no_grad()
 def predict_logits(model: Backbone, examples: Examples, device: Device) -> Tensor:
     """float32 [N, classes], on the processor."""
+    logits = []
     with evaluating(model), device.autocast():
-        return torch.cat([model(batch) for batch in examples.in_order(device.where)]).cpu()
+        for batch in examples.in_order(device.where):
+            logits.append(model(batch))
+            count_work(len(batch.labels) * SCORING_WORK)
+    return torch.cat(logits).cpu()
 
 
 @contextmanager

@@ -3,10 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torchvision.transforms.v2.functional import normalize
 
 from feddg.data.examples import Batch
-from feddg.models.base import Backbone
+from feddg.models.base import Backbone, normalised
 from feddg.options import Options
 
 MOBILENET = "timm/mobilenetv1_100.ra4_e3600_r224_in1k"
@@ -35,9 +34,13 @@ class MobileNet(Backbone):
     def notes(cls, options: Any) -> list[str]:
         return [] if options.network == MOBILENET else [f"{options.network} stands in for MobileNetV1"]
 
+    @classmethod
+    def timm_model(cls, options: Any) -> str | None:
+        return MOBILENET.removeprefix("timm/") if options.network == MOBILENET else None
+
     def forward_features(self, batch: Batch) -> Tensor:
         config = self.body.pretrained_cfg
-        return self.body.forward_features(normalize(batch.images, config["mean"], config["std"]))
+        return self.body.forward_features(normalised(batch.images, tuple(config["mean"]), tuple(config["std"])))
 
     def forward_head(self, features: Tensor) -> Tensor:
         return self.head(features.mean(dim=(2, 3)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
-from feddg.models.base import BlockBackbone, imagenet_normalised
+from feddg.models.base import BlockBackbone, normalised
 from feddg.models.convolution import Conv3x3
 from feddg.weights.hub import load_strictly
 from feddg.weights.resnet import RESNET18, resnet18_weights
@@ -14,6 +14,7 @@ from feddg.weights.resnet import RESNET18, resnet18_weights
 
 class ResNet18(BlockBackbone):
     widths = (64, 128, 256, 512)
+    traits = ("grid", "batch_norm")
     replayable = True
 
     def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
@@ -34,9 +35,13 @@ class ResNet18(BlockBackbone):
     def weights(cls, options: Any) -> list[str]:
         return [RESNET18]
 
+    @classmethod
+    def timm_model(cls, options: Any) -> str | None:
+        return "resnet18.tv_in1k"
+
     def block(self, number: int, features: Tensor) -> Tensor:
         if number == 1:
-            features = self.styled("conv", self.body.conv1(imagenet_normalised(features)))
+            features = self.styled("conv", self.body.conv1(normalised(features)))
             # ReLU commutes with max-pooling, and has a quarter of the work after it.
             features = self.styled("stem", self.body.maxpool(self.body.bn1(features)).relu())
         return self.body.get_submodule(f"layer{number}")(features)

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from feddg.models.base import BlockBackbone, imagenet_normalised
+from feddg.models.base import BlockBackbone, normalised
 
 
 class TinyCNN(BlockBackbone):
     widths = (8, 16, 16, 32)
+    traits = ("grid", "batch_norm")
     replayable = True
 
     def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
@@ -25,7 +26,7 @@ class TinyCNN(BlockBackbone):
         return ["a tiny untrained CNN, for debugging"]
 
     def block(self, number: int, features: Tensor) -> Tensor:
-        return self.blocks[number - 1](imagenet_normalised(features) if number == 1 else features)
+        return self.blocks[number - 1](normalised(features) if number == 1 else features)
 
 
 BACKBONE = TinyCNN

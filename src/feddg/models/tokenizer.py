@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
-from feddg.models.base import imagenet_normalised
+from feddg.models.base import normalised
 
 
 class Tokenizer(nn.Module):
@@ -16,4 +16,4 @@ class Tokenizer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """From [B, 3, 224, 224] in [0, 1] to [B, 196, 256]: each 4x4 block of 16 channels is one token."""
-        return pixel_unshuffle(self.layers(imagenet_normalised(images)), 4).flatten(2).mT
+        return pixel_unshuffle(self.layers(normalised(images)), 4).flatten(2).mT

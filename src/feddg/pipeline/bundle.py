@@ -1,160 +1,126 @@
-"""A trained model on disk, with all that is needed to use it."""
+"""A bundle's files: a trained model on disk, with all that is needed to use it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from PIL import Image
+import torch
+from pydantic import Field
 from safetensors.torch import load_file
 from torch import Tensor
 
 from feddg.config import Settings
-from feddg.data.ingest import ingest
-from feddg.data.scan import Found, Listing, image_files
-from feddg.data.sources import open_data
-from feddg.device import select_device
-from feddg.errors import FedDGError, suggestion
-from feddg.evaluation.metrics import score
-from feddg.files import building, file_digest, read_versioned, work_directory, write_file, write_json
+from feddg.data.images import DECODING, describe_decoding
+from feddg.errors import FedDGError
+from feddg.files import building, file_digest, read_versioned, write_file, write_json
+from feddg.message import tensor_bytes
 from feddg.methods.base import overrides
-from feddg.models.inference import predict_logits
+from feddg.models.base import Backbone
 from feddg.options import validated
+from feddg.parts.cache import FORMAT as PARTS_FORMAT
 from feddg.parts.cache import frozen_weights
-from feddg.pipeline.inputs import Inputs, image_sizes
-from feddg.pipeline.job import WEIGHTS
+from feddg.pipeline.inputs import image_sizes
+from feddg.pipeline.job import WEIGHTS, Finished
+from feddg.stored import Stored, checked
 from feddg.weights.hub import weights_digest
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION = "model.json"
-_MOST_EXPLAINED = 32
+_PICTURES = "pictures.txt"
+_PROVENANCE = ("experiment", "dataset", "sources", "held_out", "seed", "settings", "notes", "warnings", "versions")
 
-Images = str | Path | Iterable[str | Path]
+
+class TimmNames(Stored):
+    model: str
+    classifier: str
+
+    def renames(self, names: Mapping[str, Any]) -> dict[str, str]:
+        """From a backbone's names to timm's."""
+        return {name: name.removeprefix("body.") for name in names} | {
+            f"head.{field}": f"{self.classifier}.{field}" for field in ("weight", "bias")
+        }
+
+
+class Description(Stored):
+    """The defaults are what format 1 means."""
+
+    classes: list[str] = Field(min_length=1)
+    model: dict[str, Any]
+    parts_width: int = Field(ge=0, le=1_000_000)
+    weights_sha256: str
+    frozen_sha256: dict[str, str]
+    decoding: int = Field(1, ge=1, le=DECODING)
+    parts_version: int = 1
+    timm: TimmNames | None = None
 
 
 @dataclass(frozen=True)
-class Prediction:
-    path: str
-    label: str
-    # The softmax probability of `label`.
-    confidence: float
+class Contents:
+    description: Description
+    settings: Settings
+    model: Backbone
+    pictures: frozenset[str]
 
 
-def check_replaceable(folder: Path) -> None:
-    if folder.exists() and not (folder / DESCRIPTION).is_file():
-        raise FedDGError(f"{folder} exists and is not a feddg model: move it, or choose another folder for the output")
-
-
-def write_bundle(folder: Path, settings: Settings, result: Mapping[str, Any], weights: Path, card: str) -> None:
-    check_replaceable(folder)
-    inference = _for_inference(settings)
-    provenance = ("experiment", "dataset", "sources", "held_out", "seed", "settings", "notes", "versions", "commit")
-    description = {
-        "format": FORMAT,
-        "classes": result["classes"],
-        "model": inference.model_dump(mode="json", exclude_defaults=True),
-        "parts_width": result["parts_width"],
-        "preprocessing": {
-            "decode": "upright by EXIF, 8-bit sRGB, transparency over white",
-            "resize": "bilinear, to a square, without cropping",
-            "sizes": sorted(image_sizes(inference)),
-            "values": "0 to 1; the network normalises them itself",
-        },
-        "weights_sha256": file_digest(weights),
-        "frozen_sha256": _frozen_digests(inference),
-        "training": {key: result[key] for key in provenance},
-    }
+def write_bundle(folder: Path, settings: Settings, done: Finished, card: str) -> None:
+    result, inference, weights = done.result, _for_inference(settings), load_file(done.folder / WEIGHTS)
+    timm = _timm_names(inference, weights, len(result["classes"]))
+    names = timm.renames(weights) if timm else {}
     with building(folder) as fresh:
-        write_json(fresh / DESCRIPTION, description)
-        write_file(fresh / WEIGHTS, weights.read_bytes())
-        write_file(fresh / "README.md", card)
-
-
-def load_bundle(path: str | Path) -> "Bundle":
-    """`path` is a bundle's folder, or the output of `feddg run` if that has a final model or only one."""
-    path = Path(path)
-    for pattern in (DESCRIPTION, f"model/{DESCRIPTION}", f"models/*/{DESCRIPTION}"):
-        found = sorted(file.parent for file in path.glob(pattern))
-        if len(found) > 1:
-            raise FedDGError(f"{path} holds several models. Name one: {', '.join(map(str, found))}")
-        if found:
-            return Bundle(found[0])
-    raise FedDGError(f"{path} is not a feddg model: it is no folder with a {DESCRIPTION}")
-
-
-class Bundle:
-    def __init__(self, folder: Path) -> None:
-        stored = read_versioned(folder / DESCRIPTION, "model", FORMAT)
-        if lacking := {"classes", "model", "parts_width", "weights_sha256", "frozen_sha256"} - set(stored):
-            raise FedDGError(f"{folder / DESCRIPTION} lacks {min(lacking)}")
-        if file_digest(folder / WEIGHTS) != stored["weights_sha256"]:
-            raise FedDGError(f"{folder / WEIGHTS} is damaged, or belongs to another model")
-        self.classes: list[str] = stored["classes"]
-        self._settings = validated(Settings, stored["model"])
-        for name, found in _frozen_digests(self._settings).items():
-            if found != stored["frozen_sha256"][name]:
-                raise FedDGError(f"the weights of {name} here are not those that {folder} was trained with")
-        self._device = select_device(self._settings.precision)
-        self._model = self._settings.make_model(len(self.classes), stored["parts_width"], pretrained=False)
-        self._model.load_state_dict(load_file(folder / WEIGHTS))
-        self._model.to(self._device.where)
-
-    def predict(self, images: Images, *, skip_unreadable: bool = False) -> list[Prediction]:
-        """For files, and for the images at any depth in folders, in the order given."""
-        listing = _unlabelled(images)
-        with self._inputs(listing, skip_unreadable) as inputs:
-            confidences, labels = self._logits(inputs).softmax(dim=1).max(dim=1)
-            by_path = {
-                item.path: Prediction(item.path, self.classes[label], confidence)
-                for item, label, confidence in zip(
-                    inputs.dataset.items, labels.tolist(), confidences.tolist(), strict=True
-                )
-            }
-        return [by_path[found.path] for found in listing.images if found.path in by_path]
-
-    def evaluate(self, data: str | Path, *, skip_unreadable: bool = False) -> dict[str, Any]:
-        """Accuracy in percent on labelled images, of one site or several: in all, per class and per domain."""
-        with TemporaryDirectory() as scratch:
-            listing = open_data(Path(data), work_directory(Path(scratch)), one_site=True).listing
-            if unknown := min({found.label for found in listing.images} - set(self.classes), default=None):
-                raise FedDGError(f"the model has no class {unknown!r}{suggestion(unknown, self.classes)}")
-            with self._inputs(listing, skip_unreadable) as inputs:
-                predicted, items = self._logits(inputs).argmax(dim=1).tolist(), inputs.dataset.items
-        labels = [self.classes.index(item.label) for item in items]
-        hits: dict[str, list[bool]] = {}
-        for item, label, guess in zip(items, labels, predicted, strict=True):
-            hits.setdefault(item.domain, []).append(label == guess)
-        scored = score(labels, predicted, len(self.classes))
-        return scored | {
-            "images": len(items),
-            "per_class": dict(zip(self.classes, scored["per_class"], strict=True)),
-            "per_domain": {domain: 100 * sum(each) / len(each) for domain, each in hits.items()},
-            "skipped": inputs.dataset.skipped,
+        write_file(fresh / WEIGHTS, tensor_bytes({names.get(name, name): each for name, each in weights.items()}))
+        description = {
+            "format": FORMAT,
+            "classes": result["classes"],
+            "model": inference.model_dump(mode="json", exclude_defaults=True),
+            "timm": timm and timm.model_dump(),
+            "parts_width": result["parts_width"],
+            "parts_version": PARTS_FORMAT,
+            "decoding": result["decoding"],
+            "preprocessing": {
+                "decode": describe_decoding(result["decoding"]),
+                "resize": "bilinear, to a square, without cropping",
+                "sizes": sorted(image_sizes(inference)),
+                "values": "0 to 1; the network normalises them itself",
+            },
+            "weights_sha256": file_digest(fresh / WEIGHTS),
+            "frozen_sha256": _frozen_digests(inference),
+            "training": {key: result[key] for key in (*_PROVENANCE, "commit")},
         }
+        write_json(fresh / DESCRIPTION, description)
+        write_file(fresh / "README.md", card)
+        if done.pictures:
+            write_file(fresh / _PICTURES, "".join(f"{picture}\n" for picture in done.pictures))
 
-    def explain(self, images: Images) -> Image.Image:
-        """Grad-CAM for a CNN; masks and islands of agreement for a part-whole model. In order of path."""
-        if self._settings.image_size == 0:
-            raise FedDGError("this model reads one vector per image, so it has no map to draw")
-        listing = _unlabelled(images)
-        if len(listing.images) > _MOST_EXPLAINED:
-            raise FedDGError(f"one figure holds {_MOST_EXPLAINED} images at most, and these are {len(listing.images)}")
-        with self._inputs(listing, skip_unreadable=False) as inputs:
-            (figure,) = inputs.figures(self._model, list(range(len(listing.images)))).values()
-        return figure
 
-    @contextmanager
-    def _inputs(self, listing: Listing, skip_unreadable: bool) -> Iterator[Inputs]:
-        """By the same way as training's images went."""
-        with TemporaryDirectory() as scratch:
-            sizes, folder = image_sizes(self._settings), Path(scratch, "images")
-            dataset = ingest("the input", listing, sizes, folder, skip_unreadable=skip_unreadable)
-            yield Inputs(dataset, self._settings, self._device, work_directory(Path(scratch)))
-
-    def _logits(self, inputs: Inputs) -> Tensor:
-        return predict_logits(self._model, inputs.examples(list(range(len(inputs.dataset.items)))), self._device)
+def read_bundle(folder: Path) -> Contents:
+    file = folder / DESCRIPTION
+    stored = checked(Description, read_versioned(file, "model", FORMAT), file)
+    if not (folder / WEIGHTS).is_file() or file_digest(folder / WEIGHTS) != stored.weights_sha256:
+        raise FedDGError(f"{folder / WEIGHTS} is damaged or missing, or belongs to another model")
+    try:
+        settings = validated(Settings, stored.model)
+        backbone = settings.backbone_type
+    except FedDGError as error:
+        raise FedDGError(f"{file}: {error}") from error
+    has_parts = settings.parts is not None and settings.parts.regions in backbone.regions
+    if has_parts != bool(backbone.regions) or settings.image_size < 16 * (backbone.image_size is None):
+        raise FedDGError(f"{file} is damaged: its parts or image_size do not fit its backbone")
+    if backbone.image_size not in (None, settings.image_size):
+        raise FedDGError(f"{file} is damaged: its image_size is not that of its backbone")
+    for name, found in _frozen_digests(settings).items():
+        if found != stored.frozen_sha256.get(name):
+            raise FedDGError(f"the weights of {name} here are not those that {folder} was trained with")
+    model = settings.make_model(len(stored.classes), stored.parts_width, pretrained=False)
+    names = {new: own for own, new in stored.timm.renames(model.state_dict()).items()} if stored.timm else {}
+    try:
+        model.load_state_dict({names.get(name, name): each for name, each in load_file(folder / WEIGHTS).items()})
+    except RuntimeError as error:
+        raise FedDGError(
+            f"{file} does not describe the weights beside it: were its classes or model changed?"
+        ) from error
+    pictures = (folder / _PICTURES).read_bytes().decode(errors="replace") if (folder / _PICTURES).exists() else ""
+    return Contents(stored, settings, model, frozenset(pictures.split()))
 
 
 def _for_inference(settings: Settings) -> Settings:
@@ -163,22 +129,25 @@ def _for_inference(settings: Settings) -> Settings:
     return Settings(
         backbone=settings.backbone,
         components=adapters,
-        options={name: values for name, values in settings.options.items() if name in (settings.backbone, *adapters)},
+        options={name: each for name, each in settings.options.items() if name in (settings.backbone_key, *adapters)},
         image_size=settings.image_size,
         precision="fp32" if settings.precision == "fp32" else "auto",
         parts=settings.parts if settings.backbone_type.regions else None,
     )
 
 
+def _timm_names(settings: Settings, weights: Mapping[str, Tensor], classes: int) -> TimmNames | None:
+    """None unless timm's model takes exactly these tensors, which it does not once a method has added its own."""
+    if (architecture := settings.backbone_type.timm_model(settings.backbone_options)) is None:
+        return None
+    import timm
+
+    with torch.device("meta"):
+        theirs: Any = timm.create_model(architecture, num_classes=classes)
+    names = TimmNames(model=architecture, classifier=str(theirs.pretrained_cfg["classifier"]))
+    ours = {new: weights[own].shape for own, new in names.renames(weights).items()}
+    return names if ours == {name: tensor.shape for name, tensor in theirs.state_dict().items()} else None
+
+
 def _frozen_digests(settings: Settings) -> dict[str, str]:
     return {name: weights_digest(name) for name in frozen_weights(settings.parts)} if settings.parts else {}
-
-
-def _unlabelled(images: Images) -> Listing:
-    paths: Sequence[Path] = [Path(images)] if isinstance(images, str | Path) else list(map(Path, images))
-    if missing := next((path for path in paths if not path.exists()), None):
-        raise FedDGError(f"{missing} does not exist")
-    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
-    if not files:
-        raise FedDGError(f"there are no images in {', '.join(map(str, paths)) or 'an empty list'}")
-    return Listing([Found(file, str(file), "", "") for file in files])

@@ -7,15 +7,13 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import torch
 
 from feddg.config import Settings
 from feddg.data.examples import Batch
 from feddg.device import select_device
-from feddg.federation.batches import round_batches
-from feddg.federation.partition import partition
 from feddg.parts.options import GRID, LEVELS, WIDTH
+from feddg.pipeline.cost import work_left, work_of
 from feddg.pipeline.grid import missing_parts, one_per_cache
 from feddg.pipeline.job import Job, run_job
 from feddg.pipeline.workers import Workers
@@ -54,25 +52,16 @@ def _state(jobs: list[Job], work: Path) -> tuple[int, float, bool]:
     done = [job.is_done(work) for job in jobs]
     left = [job for job, finished in zip(jobs, done, strict=True) if not finished]
     rates = [
-        sum(point["seconds"] for point in run_job(job, work).result["curve"]) / _images(job)
+        sum(point["seconds"] for point in run_job(job, work).result["curve"]) / work_of(job)
         for job, finished in zip(jobs, done, strict=True)
         if finished
     ]
     settings = jobs[0].settings
     if not left or not (rates or settings.image_size):
         return len(left), 0, bool(rates)
-    same_cost = {"backbone": True, "image_size": True, "precision": True, "options": {settings.backbone}}
+    same_cost = {"backbone": True, "image_size": True, "precision": True, "options": {settings.backbone_key}}
     rate = fmean(rates) if rates else _seconds_per_image(settings.model_dump_json(include=same_cost))  # type: ignore[arg-type]
-    return len(left), rate * sum(map(_images, left)), bool(rates)
-
-
-def _images(job: Job) -> float:
-    """That a run trains on."""
-    settings, random = job.settings, np.random.default_rng(0)
-    sources = {domain: parts for domain, parts in job.split.items() if domain != job.held_out}
-    clients = partition(sources, job.dataset.labels, settings.clients, job.seed).values()
-    in_a_round = sum(len(batch) for rows in clients for batch in round_batches(len(rows["train"]), settings, random))
-    return in_a_round * settings.rounds * settings.clients.share
+    return len(left), rate * sum(work_left(job, work) for job in left), bool(rates)
 
 
 @cache

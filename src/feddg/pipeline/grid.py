@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from feddg.config import Settings
@@ -12,14 +11,16 @@ from feddg.data.prepare import prepare_data
 from feddg.data.split import make_split
 from feddg.device import keep_freed_memory, select_device
 from feddg.errors import FedDGError
+from feddg.files import scratch_folder
 from feddg.params import Params
 from feddg.parts.cache import FORMAT, PartsCache
 from feddg.parts.options import IMAGE_SIZE
 from feddg.pipeline.code import code_hash
+from feddg.pipeline.cost import work_left
 from feddg.pipeline.job import Finished, Job, run_job
 from feddg.pipeline.plan import data_needs, plan_tasks
 from feddg.pipeline.workers import Workers, describe_failure
-from feddg.progress import progress, say
+from feddg.progress import metering, say
 
 # Each share loads the frozen models anew.
 _MOST_IMAGES_IN_A_SHARE = 512
@@ -29,11 +30,10 @@ _MOST_IMAGES_IN_A_SHARE = 512
 def grid_jobs(params: Params, work: Path) -> Iterator[list[Job]]:
     """The jobs that `dvc repro` would run. Their pixel stores lie in `work` meanwhile, where workers can read them."""
     tasks = plan_tasks(params)
-    work.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=work) as scratch:
-        Path(scratch).chmod(work.stat().st_mode)
+    with scratch_folder(work) as scratch:
+        scratch.chmod(work.stat().st_mode)
         datasets = {
-            name: prepare_data(name, Path(scratch, name), work, **data_needs(params, tasks, name))
+            name: prepare_data(name, scratch / name, work, **data_needs(params, tasks, name))
             for name in dict.fromkeys(task.dataset for task in tasks)
         }
         splits = {
@@ -43,10 +43,10 @@ def grid_jobs(params: Params, work: Path) -> Iterator[list[Job]]:
         yield [job for t in tasks for job in t.jobs(datasets[t.dataset], splits[t.dataset, t.settings.split])]
 
 
-def fill_grid(jobs: Sequence[Job], work: Path, workers: Workers) -> None:
+def fill_grid(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
     for job in one_per_cache(jobs):
         fill_parts(job.dataset, job.settings, work, workers)
-    run_jobs(jobs, work, workers)
+    return run_jobs(jobs, work, workers)
 
 
 def one_per_cache(jobs: Sequence[Job]) -> list[Job]:
@@ -56,30 +56,48 @@ def one_per_cache(jobs: Sequence[Job]) -> list[Job]:
 
 def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
     """A run that fails does not stop the others. All failures are named at the end."""
+    (left,) = workers.all(_work_left, [(jobs, work)])
+    # The runs that are done come first, so that the last ones can share out the cores.
+    order = sorted(range(len(jobs)), key=lambda position: left[position] > 0)
+    cores = [1] * left.count(0) + workers.cores_for(len(jobs) - left.count(0))
+    calls = [(jobs[p], work, code_hash(jobs[p].settings), count) for p, count in zip(order, cores, strict=True)]
     finished: dict[int, Finished] = {}
-    failures = []
-    outcomes = workers.each(_run_same_code, [(job, work, code_hash(job.settings)) for job in jobs])
-    for position, outcome in progress(outcomes, "runs", total=len(jobs), unit="run", disable=len(jobs) == 1):
-        if isinstance(outcome, Exception):
-            label, cause = jobs[position].label, describe_failure(outcome)
-            failures.append(cause if cause.startswith(label) else f"{label}: {cause}")
-            if len(finished) + len(failures) < len(jobs):
-                say(f"{label} failed. The other runs go on.")
-        else:
-            finished[position] = outcome
+    failures: dict[int, str] = {}
+    with metering("training", sum(left)) as meter:
+        for place, outcome in workers.each(_run_same_code, calls):
+            job = jobs[position := order[place]]
+            if isinstance(outcome, Exception):
+                cause = describe_failure(outcome)
+                failures[position] = cause if cause.startswith(job.label) else f"{job.label}: {cause}"
+                if len(finished) + len(failures) < len(jobs):
+                    say(f"{job.label} failed. The other runs go on.")
+            else:
+                finished[position] = outcome
+                if left[position] and len(jobs) > 1:
+                    say(f"Done, {len(finished)} of {len(jobs)}: {job.label}.")
+            meter.reach(sum(left[position] for position in (*finished, *failures)))
     if failures:
-        raise FedDGError("\n  - ".join([f"{len(failures)} of {len(jobs)} runs failed:", *failures]))
+        causes = [failures[position] for position in sorted(failures)]
+        raise FedDGError("\n  - ".join([f"{len(causes)} of {len(jobs)} runs failed:"] * (len(jobs) > 1) + causes))
     return [finished[position] for position in range(len(jobs))]
 
 
 def fill_parts(dataset: Dataset, settings: Settings, work: Path, workers: Workers) -> dict[str, Any]:
     """Compute what the cache lacks, and return the index of the data set's entries."""
     where = dataset, settings, work
-    if workers.executor:
-        (rows,) = workers.all(missing_parts, [where])
-        size = min(_MOST_IMAGES_IN_A_SHARE, len(rows) // workers.count + 1)
-        workers.all(_fill, [(*where, rows[start : start + size]) for start in range(0, len(rows), size)])
+    if rows := workers.all(missing_parts, [where])[0]:
+        count = workers.count * -(len(rows) // -(workers.count * _MOST_IMAGES_IN_A_SHARE))
+        shares = [rows[start::count] for start in range(min(count, len(rows)))]
+        with metering("parts" if settings.image_size else "features", len(rows)) as meter:
+            for done, (_, outcome) in enumerate(workers.each(_fill, [(*where, share) for share in shares]), start=1):
+                if isinstance(outcome, Exception):
+                    raise FedDGError(describe_failure(outcome)) from outcome
+                meter.reach(done * (len(rows) // len(shares)))
     return workers.all(_fill, [(*where, None)])[0]
+
+
+def _work_left(jobs: Sequence[Job], work: Path) -> list[float]:
+    return [work_left(job, work) for job in jobs]
 
 
 def missing_parts(dataset: Dataset, settings: Settings, work: Path) -> list[int]:
@@ -97,9 +115,9 @@ def _cache(settings: Settings, work: Path) -> PartsCache:
     return PartsCache(settings.parts, select_device(settings.precision), work)
 
 
-def _run_same_code(job: Job, work: Path, code: str) -> Finished:
+def _run_same_code(job: Job, work: Path, code: str, cores: int) -> Finished:
     if not job.dataset.folder.is_dir():
         raise FedDGError(f"a worker cannot see {job.dataset.folder}: all must share it, at that path")
     if code_hash(job.settings) != code:
         raise FedDGError("a worker has other code than this checkout: update it, and start it again")
-    return run_job(job, work)
+    return run_job(job, work, cores)

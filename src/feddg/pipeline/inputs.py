@@ -39,7 +39,10 @@ class Inputs:
 
     def examples(self, rows: list[int], *, parts: bool = True) -> Examples:
         read_parts = self._read_parts if self.cache and parts else None
-        return Examples(self.pixels, rows, self.dataset.labels[rows], read_parts)
+        items = [self.dataset.items[row] for row in rows]
+        groups = [(item.domain, item.group) if item.group else row for row, item in zip(rows, items, strict=True)]
+        domains = [item.domain for item in items]
+        return Examples(self.pixels, rows, self.dataset.labels[rows], read_parts, groups=groups, domains=domains)
 
     def figures(self, model: Backbone, rows: list[int]) -> dict[str, Image.Image]:
         """Of these rows' images, with the model as it is."""

@@ -1,11 +1,13 @@
 """One run: train on the source domains and then, with training over, score the held-out one."""
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock
 
@@ -14,25 +16,29 @@ from feddg.data.dataset import Dataset
 from feddg.data.examples import Examples
 from feddg.data.split import Split, scored_rows
 from feddg.device import Device, keep_freed_memory, select_device
-from feddg.errors import FedDGError
+from feddg.errors import FedDGError, naming_lack_of_memory
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import Site
+from feddg.federation.layout import Layout, Weights
 from feddg.federation.partition import partition
-from feddg.federation.rounds import Weights, train_rounds
-from feddg.federation.runtime import InProcess
-from feddg.files import building, digest, read_json, write_file, write_json
-from feddg.message import Message
+from feddg.federation.rounds import train_rounds
+from feddg.federation.runtime import Local
+from feddg.files import building, digest, is_intact, read_json, seal, write_file, write_json
+from feddg.forks import Forks
+from feddg.message import Damaged, tensor_bytes
 from feddg.models.base import Backbone
 from feddg.models.inference import predict_logits
-from feddg.parts.cache import frozen_weights
 from feddg.pipeline.code import code_hash
 from feddg.pipeline.inputs import Inputs
-from feddg.pipeline.provenance import describe_run, versions
+from feddg.pipeline.provenance import describe_run, pretrained_digests, versions
+from feddg.progress import say
+from feddg.scores import Summary, log_probabilities
 from feddg.seeds import derive_seed
-from feddg.weights.hub import weights_digest
 
 RESULT = "result.json"
 WEIGHTS = "weights.safetensors"
+# A multiple of the batch in which images are scored, so that no bit depends on who scores them.
+_IMAGES_IN_A_SHARE = 128
 
 
 @dataclass(frozen=True)
@@ -53,110 +59,175 @@ class Job:
         domains = "all domains" if self.held_out is None else f"without {self.held_out}"
         return f"{self.experiment}, {self.dataset.name}, {domains}, seed {self.seed}"
 
+    @property
+    def sources(self) -> Split:
+        return {domain: sides for domain, sides in self.split.items() if domain != self.held_out}
+
+    @property
+    def clients(self) -> Split:
+        return partition(self.sources, self.dataset.labels, self.settings.clients, self.seed)
+
+    @property
+    def held_out_rows(self) -> list[int]:
+        return [] if self.held_out is None else scored_rows(self.split, self.held_out, self.settings.split)
+
     def key(self, device: Device) -> str:
         """Of all that the result depends on. Experiments that differ only in name share their runs."""
-        own = [self.held_out, self.seed, self.keep_weights, self.dataset.digest, self.split]
+        own = [self.held_out, self.seed, self.dataset.digest, self.split, [item.group for item in self.dataset.items]]
         return digest(own, settings_key(self.settings), device.precision)[:24]
 
+    def store(self, work: Path) -> "RunStore":
+        return RunStore(work, self.key(select_device(self.settings.precision)), self.keep_weights)
+
     def is_done(self, work: Path) -> bool:
-        return (work / "runs" / self.key(select_device(self.settings.precision))).exists()
+        return self.store(work).is_done()
+
+
+@dataclass(frozen=True)
+class RunStore:
+    """A run's two places in the work directory."""
+
+    work: Path
+    key: str
+    needs_weights: bool
+
+    @property
+    def finished(self) -> Path:
+        return self.work / "runs" / self.key
+
+    @property
+    def unfinished(self) -> Path:
+        return self.work / "checkpoints" / self.key
+
+    def is_done(self) -> bool:
+        return is_intact(self.finished) and (not self.needs_weights or (self.finished / WEIGHTS).exists())
+
+    def complete(self, label: str, train: Callable[[Path], None]) -> dict[str, Any]:
+        """The result. Unless the run is there and whole, `train` first fills a new folder."""
+        self.unfinished.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.unfinished.with_suffix(".lock")):
+            if not self.is_done():
+                if self.finished.exists() and not is_intact(self.finished):
+                    say(f"{label}: the finished run in {self.finished} is damaged, and is trained again.")
+                with building(self.finished) as fresh:
+                    train(fresh)
+                    seal(fresh)
+            shutil.rmtree(self.unfinished, ignore_errors=True)
+            return read_json(self.finished / RESULT)
 
 
 @dataclass(frozen=True)
 class Finished:
-    # Predictions, curves and provenance: a record without its metrics.
+    # Scores, curves and provenance: all that a record is made from.
     result: dict[str, Any]
     # Holds the figures, and the selected weights if they were kept.
     folder: Path
+    has_weights: bool = False
+    # The hashes of the pictures that it trained or validated on, where they are known.
+    pictures: list[str] = field(default_factory=list)
 
     @property
     def figures(self) -> list[Path]:
         return sorted(self.folder.glob("*.webp"))
 
 
-def run_job(job: Job, work: Path) -> Finished:
-    """Reuse the finished run in `work`, go on from its checkpoint, or start it."""
-    device = select_device(job.settings.precision)
-    key = job.key(device)
-    folder, unfinished = work / "runs" / key, work / "checkpoints" / key
-    unfinished.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(unfinished.with_suffix(".lock")):
-        if not folder.exists():
-            try:
-                _run(job, device, work, unfinished, folder)
-            except FedDGError as error:
-                raise FedDGError(f"{job.label}: {error}") from error
-        shutil.rmtree(unfinished, ignore_errors=True)
-    dataset = job.dataset
+def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int], None] | None = None) -> Finished:
+    """Reuse the finished run in `work`, go on from its checkpoint, or start it. No bit depends on `cores`."""
+    store, dataset = job.store(work), job.dataset
+    try:
+        with naming_lack_of_memory(": lower batch_size or image_size"):
+            result = store.complete(job.label, partial(_run, job, store, cores, before_commit))
+    except Damaged as error:
+        raise FedDGError(f"{job.label}: {error}. The same command starts that run again") from error
+    except FedDGError as error:
+        raise FedDGError(f"{job.label}: {error}") from error
+    # No key holds a name, so all names are added here.
     named = {"experiment": job.experiment, "dataset": dataset.name, "caveat": job.caveat}
-    flawed = {"skipped": dataset.skipped, "truncated": dataset.truncated}
-    return Finished(named | read_json(folder / RESULT) | flawed, folder)
+    flawed = {"skipped": dataset.skipped, "truncated": dataset.truncated, "warnings": dataset.warnings}
+    held_out = [dataset.items[row] for row in job.held_out_rows]
+    result["images"] |= {key: [getattr(item, key) for item in held_out] for key in ("path", "group", "label")}
+    seen = [dataset.items[row] for sides in job.sources.values() for row in (*sides["train"], *sides["validation"])]
+    pictures = sorted({item.picture for item in seen if item.picture}) if job.keep_weights else []
+    return Finished(named | result | flawed, store.finished, job.keep_weights, pictures)
 
 
 def settings_key(settings: Settings) -> str:
     """Of the settings, and of the pretrained weights, code and libraries that they bring in."""
-    weights = settings.backbone_type.weights(settings.backbone_options)
-    weights += frozen_weights(settings.parts) if settings.parts else []
-    return digest(settings.hash(), settings.oracle, list(map(weights_digest, weights)), code_hash(settings), versions())
+    return digest(settings.hash(), settings.oracle, pretrained_digests(settings), code_hash(settings), versions())
 
 
-def initial_model(settings: Settings, classes: int, parts_width: int, seed: int) -> Backbone:
+def initial_model(
+    settings: Settings, classes: int, parts_width: int, seed: int, *, pretrained: bool = True
+) -> Backbone:
     torch.manual_seed(derive_seed(seed, "initial weights"))
-    return settings.make_model(classes, parts_width)
+    return settings.make_model(classes, parts_width, pretrained=pretrained)
 
 
-def _run(job: Job, device: Device, work: Path, unfinished: Path, folder: Path) -> None:
+def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], None] | None, fresh: Path) -> None:
     keep_freed_memory()
-    settings = job.settings
-    inputs = Inputs(job.dataset, settings, device, work)
+    settings, device, rows = job.settings, select_device(job.settings.precision), job.held_out_rows
+    inputs = Inputs(job.dataset, settings, device, store.work)
     parts_width = inputs.parts_width
     model = initial_model(settings, len(job.dataset.classes), parts_width, job.seed).to(device.where)
-    rows = [] if job.held_out is None else scored_rows(job.split, job.held_out, settings.split)
+    layout = Layout(model, freeze_batch_norm=settings.freeze_batch_norm)
     target = inputs.examples(rows, parts=bool(model.regions))
-    predict = partial(_predict, model, target, device)
+    predict = partial(_predict, model, target, device, cores)
 
     def oracle(weights: Weights) -> float:
-        return float(100 * (target.labels == predict(weights)).mean())
+        return float(100 * (target.labels == predict(weights).argmax(axis=1)).mean())
 
-    sources = {domain: parts for domain, parts in job.split.items() if domain != job.held_out}
-    sites = _sites(job, sources, inputs, model, device)
-    checkpoint = Checkpoint(unfinished, str(device.where))
-    trained = train_rounds(
-        {name: tensor.clone() for name, tensor in model.state_dict().items()},
-        settings.make_methods(),
-        InProcess(sites, checkpoint),
-        settings,
-        checkpoint,
-        job.seed,
-        job.label,
-        oracle if settings.oracle and rows else None,
-    )
-    selected = predict(trained.selected)
-    last = selected if trained.selected_round == len(trained.curve) else predict(trained.last)
-    result = describe_run(settings, trained, model, device) | {
+    sites = _sites(job, inputs, model, layout, device)
+    checkpoint = Checkpoint(store.unfinished, device.where)
+    with Local(sites, checkpoint, client_processes(len(sites), cores)) as runtime:
+        trained = train_rounds(
+            {name: tensor.clone() for name, tensor in model.state_dict().items()},
+            layout,
+            settings.make_methods(),
+            runtime,
+            settings,
+            checkpoint,
+            job.seed,
+            job.label,
+            oracle if settings.oracle and rows else None,
+            before_commit,
+        )
+    result: dict[str, Any] = describe_run(settings, trained, model, device) | {
         "held_out": job.held_out,
         "seed": job.seed,
         "data": job.dataset.digest[:12],
+        "decoding": job.dataset.decoding,
         "classes": job.dataset.classes,
-        "sources": list(sources),
+        "sources": list(job.sources),
         "clients": len(sites),
         "parts_width": parts_width,
-        "predictions": {"labels": target.labels.tolist(), "selected": selected, "last": last},
+        "images": {},
     }
-    with building(folder) as fresh:
-        write_json(fresh / RESULT, result)
+    if rows:
+        selected = predict(trained.selected)
+        last = selected if trained.selected_round == len(trained.curve) else predict(trained.last)
+        result |= held_out_scores(Summary.of(selected, target.labels), Summary.of(last, target.labels))
+        result["images"]["probabilities"] = np.exp(log_probabilities(selected)).round(6).tolist()
         model.load_state_dict(trained.selected)
         # The middle image of each quarter, which is of another class each time since rows are sorted by class.
-        shown = [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4 if rows else 0)]
-        for name, figure in (inputs.figures(model, shown) if shown else {}).items():
+        shown = [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4)]
+        for name, figure in inputs.figures(model, shown).items():
             figure.save(fresh / f"{name}.webp", quality=85)
-        if job.keep_weights:
-            write_file(fresh / WEIGHTS, Message(trained.selected).to_bytes())
+    write_json(fresh / RESULT, result)
+    if job.keep_weights:
+        write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
 
 
-def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: Device) -> list[Site]:
-    settings, classes = job.settings, len(job.dataset.classes)
-    clients = partition(sources, job.dataset.labels, settings.clients, job.seed)
+def held_out_scores(selected: Summary, last: Summary) -> dict[str, Any]:
+    return {"selected": selected.describe(), "last": last.describe(), "summary": selected.to_json()}
+
+
+def client_processes(clients: int, cores: int) -> int:
+    """Three clients on two cores get a process each: in two turns, one core would idle for half the round."""
+    return clients if clients < 2 * cores and cores > 1 else min(clients, cores)
+
+
+def _sites(job: Job, inputs: Inputs, model: Backbone, layout: Layout, device: Device) -> list[Site]:
+    settings, clients = job.settings, job.clients
     for name, kind in settings.method_types.items():
         if kind.federated_only and len(clients) == 1:
             raise FedDGError(f"{name} needs several clients, and one source domain gives one: set clients.per_domain")
@@ -166,7 +237,8 @@ def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: De
             inputs.examples(rows["train"]),
             inputs.examples(rows["validation"], parts=bool(model.regions)),
             model,
-            classes,
+            layout,
+            len(job.dataset.classes),
             settings.make_methods,
             settings,
             device,
@@ -176,6 +248,15 @@ def _sites(job: Job, sources: Split, inputs: Inputs, model: Backbone, device: De
     ]
 
 
-def _predict(model: Backbone, examples: Examples, device: Device, weights: Weights) -> list[int]:
+def _predict(model: Backbone, examples: Examples, device: Device, cores: int, weights: Weights) -> np.ndarray:
+    """Logits."""
     model.load_state_dict(weights)
-    return predict_logits(model, examples, device).argmax(dim=1).tolist() if len(examples) else []
+    shares = [(start, start + _IMAGES_IN_A_SHARE) for start in range(0, len(examples), _IMAGES_IN_A_SHARE)]
+    if min(cores, len(shares)) == 1:
+        logits = predict_logits(model, examples, device)
+    else:
+        with Forks(cores, lambda *share: predict_logits(model, examples.part(*share), device)) as forks:
+            logits = torch.cat(list(forks.results(shares)))
+    if not logits.isfinite().all():
+        raise FedDGError("the model's outputs on the held-out domain are NaN or infinite")
+    return logits.numpy()

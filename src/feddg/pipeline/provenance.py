@@ -14,14 +14,15 @@ from feddg.federation.rounds import Trained
 from feddg.models.base import Backbone
 from feddg.parts.cache import frozen_weights
 from feddg.pipeline.code import method_version
-from feddg.weights.hub import parameter_count
+from feddg.weights.hub import parameter_count, weights_digest
 
-_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "lion-pytorch")
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 
 
 def describe_run(settings: Settings, trained: Trained, model: Backbone, device: Device) -> dict[str, Any]:
     frozen = frozen_weights(settings.parts) if settings.parts and model.regions else []
     absent = sorted({name for point in trained.curve for names in point.get("missing", {}).values() for name in names})
+    still = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
     return {
         "setting": settings.hash(),
         "method_version": method_version(settings),
@@ -30,14 +31,20 @@ def describe_run(settings: Settings, trained: Trained, model: Backbone, device: 
         "selected_round": trained.selected_round,
         "curve": trained.curve,
         "parameters": {
-            "trained": sum(parameter.numel() for parameter in model.parameters()),
-            "frozen": sum(map(parameter_count, frozen)),
+            "trained": sum(parameter.numel() for parameter in model.parameters()) - still,
+            "frozen": sum(map(parameter_count, frozen)) + still,
         },
+        "pretrained": pretrained_digests(settings),
         "hardware": device.describe(),
         "versions": versions(),
         "commit": commit(),
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
     }
+
+
+def pretrained_digests(settings: Settings) -> dict[str, str]:
+    names = settings.backbone_type.weights(settings.backbone_options)
+    return {name: weights_digest(name) for name in names + (frozen_weights(settings.parts) if settings.parts else [])}
 
 
 @cache

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feddg.evaluation.records import Record, make_record, read_records, record_name, write_record
+from feddg.evaluation.records import Record, make_record, read_records, record_name, write_predictions, write_record
 from feddg.params import Table
 from feddg.reporting.series import Current, Series, group_records
 from feddg.reporting.tables import own_tables, paper_tables, summary_tables
@@ -15,9 +15,11 @@ from feddg.reporting.write import write_metrics, write_report
 
 
 def keep_run(folder: Path, result: dict[str, Any], figures: Iterable[Path]) -> Record:
-    """Add the run to `folder`'s records and figures."""
+    """Add the run to `folder`'s records, predictions and figures."""
     record = make_record(result)
     write_record(folder / "records", record)
+    if result["images"]:
+        write_predictions(folder / "predictions", record, result["images"])
     for figure in figures:
         (folder / "figures").mkdir(exist_ok=True)
         shutil.copyfile(figure, _figure_path(folder, record, figure.stem))
@@ -44,14 +46,13 @@ def write_profile_report(folder: Path, plan: dict[str, Any], series: Sequence[Se
     write_report(folder, f"feddg: the {plan['profile']} profile", tables, series, partial(find_figure, kept))
 
 
-def write_run_report(folder: Path, dataset: str, current: Current, *, published: bool) -> None:
+def write_run_report(folder: Path, dataset: str, current: Current, *, published: bool, models_of: str = "") -> None:
     """Of all the records in `folder`. With `published`, the papers' tables that they have a row in are added."""
     series = group_records(read_records(folder / "records"), current)
     papers = [table for table in paper_tables(series) if published and any(grid.measured for grid in table.grids)]
     write_metrics(folder, series)
-    write_report(
-        folder, f"feddg on {dataset}", [*summary_tables(series), *papers], series, partial(find_figure, folder)
-    )
+    tables = [*summary_tables(series), *papers]
+    write_report(folder, f"feddg on {dataset}", tables, series, partial(find_figure, folder), models_of)
 
 
 def _figure_path(folder: Path, record: Record, kind: str) -> Path:

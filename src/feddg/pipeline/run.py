@@ -1,34 +1,34 @@
 """One experiment on one data set, without DVC: estimates, a report, and models to ship."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
-from feddg.config import resolve
+from feddg.config import Settings, resolve
 from feddg.data.benchmarks import BENCHMARKS
 from feddg.data.check import check_runnable
+from feddg.data.dataset import MANIFEST, Dataset
 from feddg.data.ingest import ingest
-from feddg.data.sources import open_data
+from feddg.data.sources import BUILT_IN, open_data
 from feddg.data.split import make_split
+from feddg.device import select_device, usable_cards
 from feddg.errors import FedDGError
-from feddg.evaluation.records import Record, file_safe, read_records
-from feddg.files import work_directory
+from feddg.evaluation.records import Record
+from feddg.files import scratch_folder, work_directory
 from feddg.params import lookup, nested, read_params
-from feddg.pipeline.bundle import check_replaceable, write_bundle
+from feddg.pipeline.cost import work_left
+from feddg.pipeline.grid import fill_grid
 from feddg.pipeline.inputs import image_sizes
-from feddg.pipeline.job import WEIGHTS, Job, run_job
-from feddg.pipeline.plan import identity
-from feddg.pipeline.report import keep_run, write_run_report
-from feddg.reporting.card import model_card
+from feddg.pipeline.job import Job
+from feddg.pipeline.publish import check_output, publish
+from feddg.pipeline.workers import Workers, own_workers
+from feddg.progress import say
 
 
 def default_experiment() -> str:
-    return "mcsad" if torch.cuda.is_available() else "frozen_dinov2"
+    return "mcsad" if usable_cards() else "frozen_dinov2"
 
 
 def run(
@@ -49,47 +49,64 @@ def run(
     `settings` maps dotted keys to values. `final` also trains on all domains, which is the default
     without `held_out`. `name` labels the runs in place of the experiment's name.
     """
-    out, experiment = Path(out), experiment or default_experiment()
+    data, out, experiment = Path(data), Path(out), experiment or default_experiment()
     held_out = [held_out] if isinstance(held_out, str) else list(dict.fromkeys(held_out))
     final = not held_out if final is None else final
     presets, changes = read_params(Path(params) if params else None), nested(settings or {})
+
+    def settings_for(dataset: str) -> Settings:
+        return resolve([*presets.layers(experiment, dataset, None), changes])
+
     # Mistakes show before any image is read.
-    resolve([*presets.layers(experiment, "", None), changes])
-    read_records(out / "records")
-    if final:
-        check_replaceable(out / "model")
+    expected = settings_for(str(data) if str(data) in BUILT_IN else "")
+    select_device(expected.precision)
     if not seeds or min(seeds) < 0:
         raise FedDGError("give one seed or more, none of them negative")
-    if out.resolve().is_relative_to(Path(data).resolve()):
-        raise FedDGError(f"the output folder {out} lies inside the data, where its figures would count as images")
+    check_output(out, data if data.exists() else None)
     work = work_directory(out / ".work")
-    opened = open_data(Path(data), work)
-    resolved = resolve([*presets.layers(experiment, opened.name if opened.built_in else "", None), changes])
-    domains = dict.fromkeys(sorted({found.domain for found in opened.listing.images}))
+    opened = open_data(data, work, published_split=expected.split.kind == "published")
+    resolved = settings_for(opened.name if opened.built_in else "")
+    domains = held_out or sorted({found.domain for found in opened.listing.images})
     for domain in held_out:
-        lookup(domains, domain, "domain")
-    work.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=work) as scratch:
-        folder = Path(scratch, "images")
+        lookup(dict.fromkeys(sorted({found.domain for found in opened.listing.images})), domain, "domain")
+    _remove_unlocked_stores(work)
+    with scratch_folder(work) as scratch, own_workers() as workers:
+        folder = scratch / "images"
         dataset = ingest(opened.name, opened.listing, image_sizes(resolved), folder, skip_unreadable=skip_unreadable)
-        check_runnable(dataset, warn=not opened.built_in)
-        job = Job(name or experiment, resolved, dataset, make_split(dataset, resolved.split), None, seeds[0], True)
-        estimate = partial(_estimate, job, out, work)
-        records = [estimate(domain, seed) for domain in held_out or dataset.domains for seed in dict.fromkeys(seeds)]
-        current = {job.experiment: {dataset.name: identity(resolved) | {"data": records[0]["data"]}}}
-        write_run_report(out, dataset.name, current, published=opened.built_in and opened.name in BENCHMARKS)
-        if final:
-            done = run_job(job, work)
-            write_bundle(out / "model", resolved, done.result, done.folder / WEIGHTS, model_card(done.result, records))
-    return records
+        if empty := next((domain for domain in held_out if domain not in dataset.domains), None):
+            raise FedDGError(f"{empty} cannot be held out: none of its images can be read")
+        check_runnable(dataset)
+        whole = Job(name or experiment, resolved, dataset, make_split(dataset, resolved.split), None, seeds[0], True)
+        jobs = [
+            replace(whole, held_out=domain, seed=seed, keep_weights=keeps)
+            for domain in domains
+            if domain in dataset.domains
+            for seed in dict.fromkeys(seeds)
+            for keeps in [resolved.keeps_model(first_seed=seed == seeds[0], by_default=True)]
+        ] + [whole] * final
+        _announce(jobs, dataset, work, workers)
+        runs = fill_grid(jobs, work, workers)
+        published = opened.built_in and opened.name in BENCHMARKS
+        return publish(out, resolved, runs, whole.store(work).key, published=published)
 
 
-def _estimate(final: Job, out: Path, work: Path, domain: str, seed: int) -> Record:
-    """The first seed's model is kept."""
-    job = replace(final, held_out=domain, seed=seed, keep_weights=seed == final.seed)
-    done = run_job(job, work)
-    record = keep_run(out, done.result, done.figures)
-    if job.keep_weights:
-        folder = out / "models" / f"without-{file_safe(domain)}"
-        write_bundle(folder, job.settings, done.result, done.folder / WEIGHTS, model_card(done.result, [record]))
-    return record
+def _announce(jobs: Sequence[Job], dataset: Dataset, work: Path, workers: Workers) -> None:
+    settings, left = jobs[0].settings, [each for job in jobs if (each := work_left(job, work))]
+    estimates, hardware = sum(job.held_out is not None for job in jobs), select_device(settings.precision).describe()
+    sizes = f"{len(dataset.items):,} images of {len(dataset.classes)} classes in {len(dataset.domains)} domains"
+    runs = f"{estimates} with a domain left out" + " and 1 on all domains" * (estimates < len(jobs))
+    model = f"{settings.backbone} at {settings.image_size} px" if settings.image_size else "a head on frozen features"
+    steps = settings.method_types[settings.aggregator].trains
+    amount = f"{settings.rounds} rounds each, about {sum(left):,.0f} images through it" if steps else "in closed form"
+    cores = f" on {workers.count} cores" * (workers.count > 1)
+    say(f"{jobs[0].experiment} on {dataset.name}: {sizes}.")
+    say(f"Runs: {runs}; {len(jobs) - len(left)} done already. They train {model}, {amount}.")
+    say(f"Hardware: {hardware['device']}, {hardware['precision']}{cores}. If it is stopped, the same command resumes.")
+
+
+def _remove_unlocked_stores(work: Path) -> None:
+    """A killed run of the first release left its pixel store in a folder that has no lock."""
+    for folder in work.glob(f"tmp{'[a-z0-9_]' * 8}"):
+        names = {file.name for file in folder.rglob("*") if not file.is_dir()}
+        if MANIFEST in names and all(name in (MANIFEST, "dataset.json") or name.endswith(".uint8") for name in names):
+            shutil.rmtree(folder, ignore_errors=True)

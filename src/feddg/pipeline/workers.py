@@ -1,7 +1,8 @@
-"""Where independent work runs: in this process, in a local pool, or on a Dask cluster. No key depends on it."""
+"""Where independent work runs: in this process, in local ones, or on a Dask cluster. No key depends on it."""
 
 import multiprocessing
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
@@ -11,7 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from feddg.cores import count_from, most_processes, usable_cores
+from feddg.device import DEVICE_VARIABLE, chosen_device, usable_cards
 from feddg.errors import FedDGError, require_extra
+from feddg.forks import Forks, can_fork
 from feddg.progress import say
 
 T = TypeVar("T")
@@ -22,25 +26,32 @@ _TURN = threading.Lock()
 
 @dataclass(frozen=True)
 class Workers:
-    # None for this process.
+    # None for this process, and for its forks if `count` is above 1.
     executor: Executor | None = None
     count: int = 1
 
     def each(self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> Iterator[tuple[int, T | Exception]]:
         """Each call's position and its result or its error, as they finish."""
-        if self.executor is None:
+        if self.executor is not None:
+            futures = {self.executor.submit(_in_turn, function, *call): place for place, call in enumerate(calls)}
+            for future in as_completed(futures):
+                try:
+                    yield futures[future], future.result()
+                except Exception as error:  # Whatever went wrong on one worker, the others go on.
+                    yield futures[future], error
+        elif min(self.count, len(calls)) > 1:
+            with Forks(self.count, lambda position: function(*calls[position])) as forks:
+                for position, outcome in forks.each((position,) for position in range(len(calls))):
+                    # As in this process, a fault in the code is no failed run: it needs its traceback.
+                    if isinstance(outcome, Exception) and not isinstance(outcome, FedDGError):
+                        raise outcome
+                    yield position, outcome
+        else:
             for position, arguments in enumerate(calls):
                 try:
                     yield position, function(*arguments)
                 except FedDGError as error:
                     yield position, error
-            return
-        futures = {self.executor.submit(_in_turn, function, *each): position for position, each in enumerate(calls)}
-        for future in as_completed(futures):
-            try:
-                yield futures[future], future.result()
-            except Exception as error:  # Whatever went wrong on one worker, the others go on.
-                yield futures[future], error
 
     def all(self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
         results = {}
@@ -50,6 +61,13 @@ class Workers:
             results[position] = outcome
         return [results[position] for position in range(len(calls))]
 
+    def cores_for(self, calls: int) -> list[int]:
+        """The processes that each call may use. The last ones, too few for all workers, share the spare cores."""
+        if self.executor is not None:
+            return [1] * calls
+        last = calls % self.count
+        return [1] * (calls - last) + [-(self.count // -max(last, 1))] * last
+
 
 def describe_failure(error: Exception) -> str:
     return str(error) if isinstance(error, FedDGError) else f"a worker failed with {type(error).__name__}: {error}"
@@ -57,28 +75,46 @@ def describe_failure(error: Exception) -> str:
 
 @contextmanager
 def open_workers(count: int | None = None, scheduler: str | None = None) -> Iterator[Workers]:
-    """By default FEDDG_SCHEDULER, or else FEDDG_WORKERS processes, or else one per GPU."""
+    """By default FEDDG_SCHEDULER; or else FEDDG_WORKERS processes, or one for each GPU or core."""
     if scheduler := scheduler or (None if count else os.environ.get("FEDDG_SCHEDULER")):
         with _cluster(scheduler) as workers:
             yield workers
         return
-    given = str(count or os.environ.get("FEDDG_WORKERS") or torch.cuda.device_count() or 1)
-    if not given.isdecimal() or int(given) < 1:
-        raise FedDGError(f"FEDDG_WORKERS is {given!r}, and must be a whole number from 1")
-    count = int(given)
-    if count == 1:
-        yield Workers()
-        return
-    context = multiprocessing.get_context("spawn")
-    numbers = context.SimpleQueue()
-    for number in range(count):
-        numbers.put(number)
-    threads = max(1, torch.get_num_threads() // count)
-    pool = ProcessPoolExecutor(count, context, _start_worker, (numbers, threads))
+    count = count or count_from("FEDDG_WORKERS")
+    with _own_process(count) as workers:
+        count = count or len(usable_cards())
+        if workers.count > 1 or count < 2:
+            yield workers
+            return
+        context = multiprocessing.get_context("spawn")
+        cards, turns = usable_cards(), context.SimpleQueue()
+        for number in range(count):
+            turns.put(cards[number % len(cards)] if cards else None)
+        threads = count_from("FEDDG_THREADS") or max(1, usable_cores() // count)
+        pool = ProcessPoolExecutor(count, context, _start_worker, (turns, threads))
+        try:
+            yield Workers(pool, count)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def own_workers() -> Iterator[Workers]:
+    """This process and its forks, which unlike other processes need nothing of the script that calls feddg."""
+    with _own_process(count_from("FEDDG_WORKERS")) as workers:
+        yield workers
+
+
+@contextmanager
+def _own_process(count: int | None) -> Iterator[Workers]:
+    """On one thread where forks can use the other cores, which gets more done and gives the same bits for any count."""
+    before, forkable = torch.get_num_threads(), sys.platform == "linux" and not usable_cards()
+    torch.set_num_threads(count_from("FEDDG_THREADS") or (1 if forkable else min(before, usable_cores())))
     try:
-        yield Workers(pool, count)
+        forks = forkable and chosen_device().type == "cpu" and can_fork()
+        yield Workers(None, (count or min(usable_cores(), most_processes())) if forks else 1)
     finally:
-        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)
 
 
 @contextmanager
@@ -96,12 +132,14 @@ def _cluster(address: str) -> Iterator[Workers]:
         yield Workers(client.get_executor(pure=False), max(count, 1))
 
 
-def _start_worker(numbers: "multiprocessing.SimpleQueue[int]", threads: int) -> None:
-    torch.set_num_threads(threads)
-    if gpus := torch.cuda.device_count():
-        torch.cuda.set_device(numbers.get() % gpus)
+def _start_worker(cards: "multiprocessing.SimpleQueue[int | None]", threads: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if (card := cards.get()) is not None:
+        os.environ[DEVICE_VARIABLE] = f"cuda:{card}"
 
 
 def _in_turn(function: Callable[..., T], *arguments: Any) -> T:
     with _TURN:
+        # Dask also sets MKL_NUM_THREADS to 1, which torch would obey instead.
+        torch.set_num_threads(count_from("OMP_NUM_THREADS") or usable_cores())
         return function(*arguments)

@@ -31,6 +31,7 @@ def model_card(result: Mapping[str, Any], estimates: Sequence[Record]) -> str:
         "An image classifier made by feddg. Use it with `feddg predict THIS_FOLDER IMAGES`.",
         _bullets(facts),
         *(["## At a site that it has not seen", meaning, _bullets(scores)] if scores else []),
+        *(["## Warnings about its data", _bullets(result["warnings"])] if result["warnings"] else []),
         "## Limits",
         "It gives every image one of its classes, and its confidence is not calibrated for a new site. "
         "Score it on some labelled images from there first: `feddg evaluate THIS_FOLDER DATA`.",

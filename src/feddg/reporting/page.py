@@ -35,7 +35,10 @@ class Confusion:
         return plots.heat_map(self.shares) if len(self.counts) > _MOST_PRINTED_CLASSES else None
 
 
-def render_page(title: str, tables: Sequence[Table], series: Sequence[Series], find_figure: FindFigure) -> str:
+def render_page(
+    title: str, tables: Sequence[Table], series: Sequence[Series], find_figure: FindFigure, models_of: str = ""
+) -> str:
+    """`models_of` is the experiment whose models lie beside the page."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -48,6 +51,10 @@ def render_page(title: str, tables: Sequence[Table], series: Sequence[Series], f
     return environment.get_template("page.html").render(
         title=title,
         caveats=list(dict.fromkeys(filter(None, (each.first["caveat"] for each in series)))),
+        warnings=list(
+            dict.fromkeys(text for each in series for run in each.records for text in run.get("warnings", ()))
+        ),
+        models_of=models_of,
         measured_tables=measured,
         other_tables=[table for table in tables if table not in measured],
         datasets=datasets,

@@ -32,9 +32,14 @@ def write_metrics(folder: Path, series: Sequence[Series]) -> None:
 
 
 def write_report(
-    folder: Path, title: str, tables: Sequence[Table], series: Sequence[Series], figures: FindFigure
+    folder: Path,
+    title: str,
+    tables: Sequence[Table],
+    series: Sequence[Series],
+    figures: FindFigure,
+    models_of: str = "",
 ) -> None:
-    page = render_page(title, tables, series, figures)
+    page = render_page(title, tables, series, figures, models_of)
     with building(folder / "tex") as each:
         for table in tables:
             write_file(each / f"{table.name}.tex", formats.latex(table))

@@ -1,0 +1,149 @@
+"""The server's side of a round: it sends messages, adds up the replies' terms, and calls the methods' hooks."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from feddg.federation.checkpoint import Checkpoint
+from feddg.federation.client import SHARE, SUMMARY
+from feddg.federation.layout import Layout, Weights
+from feddg.federation.options import Training
+from feddg.federation.runtime import Runtime
+from feddg.message import TERMS, Message
+from feddg.methods.base import TRAIN, VALIDATE, WEIGHTS, Method, Round, kind_of, read_singly
+from feddg.scores import Summary, merit
+from feddg.seeds import generator
+
+
+def put_weights(message: Message, weights: Weights, layout: Layout) -> None:
+    message.put(WEIGHTS, layout.without_frozen(weights))
+    if layout.frozen:
+        message.meta["frozen"] = layout.frozen_hash
+
+
+class LoopServer:
+    """The `Server` that methods see."""
+
+    weights: Weights
+    participants: list[str]
+    round: int
+    phase: str
+    phase_round: int
+    phase_rounds: int
+
+    def __init__(
+        self,
+        layout: Layout,
+        methods: Sequence[Method],
+        runtime: Runtime,
+        training: Training,
+        checkpoint: Checkpoint,
+        seed: int,
+    ) -> None:
+        self._layout, self._methods, self._runtime = layout, methods, runtime
+        self._training, self._checkpoint, self._seed = training, checkpoint, seed
+        self._sums = Message()
+        self.clients, self.parameters = runtime.clients, layout.parameters
+        self.state = checkpoint.get("server")
+        self.mean: Weights = {}
+        self.validation: dict[str, float] = {}
+        self.chosen: dict[str, Any] = {}
+
+    def random(self, purpose: str) -> np.random.Generator:
+        return generator(self._seed, "server", self.round, purpose)
+
+    def sums(self, group: str) -> dict[str, Tensor]:
+        return self._sums.get(group)
+
+    def keep(self, name: str, message: Message) -> None:
+        self._checkpoint.put(f"kept {name}", message)
+
+    def recall(self, name: str) -> Message:
+        return self._checkpoint.get(f"kept {name}")
+
+    def run_round(self, schedule: Sequence[Round], index: int) -> dict[str, Any]:
+        started, current = time.monotonic(), schedule[index]
+        in_phase = [other.phase == current.phase for other in schedule]
+        self.round, self.phase = index + 1, current.phase
+        self.phase_round, self.phase_rounds = sum(in_phase[: index + 1]), sum(in_phase)
+        share = 1 if current.everyone else self._training.clients.share
+        drawn = self.random("clients").permutation(len(self.clients))[: max(1, round(share * len(self.clients)))]
+        self.participants = [self.clients[number] for number in sorted(drawn)]
+        point: dict[str, Any] = {"round": self.round, "phase": self.phase, "down": Counter(), "up": Counter()}
+        for position, exchange in enumerate(current.exchanges):
+            meta: dict[str, Any] = {"effort": current.effort} if current.effort > 1 else {}
+            # After a phase's last training, no client needs its optimiser's state.
+            later = set(map(kind_of, current.exchanges[position + 1 :]))
+            if kind_of(exchange) == TRAIN and self.phase_round == self.phase_rounds and TRAIN not in later:
+                meta["last"] = True
+            self._exchange(exchange, meta, current.everyone, point)
+        if current.is_scored:
+            point.update(source_val=self.validation["accuracy"], source_loss=self.validation["loss"])
+            if (metric := self._training.select_by) != "accuracy":
+                point[f"source_{metric}"] = self.validation[metric]
+        if self.chosen:
+            point["chosen"], self.chosen = self.chosen, {}
+        return point | {"seconds": round(time.monotonic() - started, 2)}
+
+    def _exchange(self, exchange: str, meta: dict[str, Any], everyone: bool, point: dict[str, Any]) -> None:
+        kind = kind_of(exchange)
+
+        def message_for(client: str) -> Message:
+            where = {"round": self.round, "phase": self.phase, "phase_round": self.phase_round}
+            message = Message(meta={"exchange": exchange, **where, "phase_rounds": self.phase_rounds, **meta})
+            if kind in (TRAIN, VALIDATE):
+                put_weights(message, self.weights, self._layout)
+            for method in self._methods:
+                method.send(self, exchange, client, message)
+            point["down"][kind] += message.size()
+            return message
+
+        answered, self._sums = {}, Message()
+        # Every client validates, so that all rounds are scored on the same images.
+        asked = self.clients if kind == VALIDATE else self.participants
+        for client, reply in self._runtime.exchange(asked, message_for, everyone=everyone):
+            point["up"][kind] += reply.size()
+            answered[client], rest = reply.meta, self._add_terms(reply, kind)
+            for method in self._methods:
+                method.receive(self, exchange, client, rest)
+        if missing := [client for client in asked if client not in answered]:
+            point.setdefault("missing", {})[exchange] = missing
+            self.participants = [client for client in self.participants if client not in missing]
+        if kind == TRAIN:
+            self._after_training(list(answered.values()), point)
+        elif kind == VALIDATE:
+            metrics, chosen = Summary.from_arrays(self.sums(SUMMARY)).metrics(), self._training.select_by
+            self.validation = metrics | {"merit": merit(chosen, metrics[chosen])}
+        for method in self._methods:
+            method.finish(self, exchange)
+
+    def _add_terms(self, reply: Message, kind: str) -> Message:
+        """It returns the rest of the reply, which is all that a method sees of one client."""
+        rest = Message({n: t for n, t in reply.tensors.items() if not n.startswith(f"{TERMS}/")}, reply.meta)
+        self._add(reply.get(TERMS))
+        if kind == TRAIN:
+            singles, share = rest.get(WEIGHTS), float(reply.tensors[f"{TERMS}/{SHARE}/{WEIGHTS}"])
+            self._add({f"{WEIGHTS}/{name}": term for name, term in self._layout.terms(singles, share).items()})
+            if singly := read_singly(self._methods):
+                whole = {f"{WEIGHTS}/{name}": tensor for name, tensor in self._layout.with_frozen(singles).items()}
+                rest.tensors.update({name: tensor for name, tensor in whole.items() if name.startswith(singly)})
+        return rest
+
+    def _add(self, terms: Mapping[str, Tensor]) -> None:
+        for name, term in terms.items():
+            if name in self._sums.tensors:
+                self._sums.tensors[name] += term
+            else:
+                self._sums.tensors[name] = term
+
+    def _after_training(self, answers: list[dict[str, Any]], point: dict[str, Any]) -> None:
+        self.mean = self._layout.mean(self.sums(WEIGHTS), float(self.sums(SHARE)[WEIGHTS]))
+        losses, steps = ([answer[key] for answer in answers] for key in ("loss", "steps"))
+        # A round may train more than once.
+        losses, steps = [*losses, point.get("loss", 0)], [*steps, point.get("steps", 0)]
+        point.update(loss=float(np.average(losses, weights=steps)), steps=sum(steps))
+        point.setdefault("first_losses", answers[0]["first_losses"])

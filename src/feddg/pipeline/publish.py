@@ -1,0 +1,106 @@
+"""An output folder. Its report, models and cards are made aside, and take the place of the old ones together."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from feddg.config import Settings
+from feddg.errors import FedDGError
+from feddg.evaluation.records import Record, file_safe, read_records
+from feddg.files import digest, file_digest, scratch_folder
+from feddg.ownership import Ledger, files_under
+from feddg.pipeline.bundle import write_bundle
+from feddg.pipeline.job import Finished
+from feddg.pipeline.plan import identity
+from feddg.pipeline.report import keep_run, write_run_report
+from feddg.progress import say
+from feddg.reporting.card import model_card
+
+_REPORT = ("index.html", "results.csv", "metrics.json", "tables.md", "tables.tex", "tables.csv", "tex", "curves")
+_MODELS = ("model", "models")
+# These only gain files, under names that hold a hash.
+_GROWING = ("records", "predictions", "figures")
+_EARLIER = "earlier"
+
+
+def check_output(out: Path, data: Path | None = None) -> None:
+    """Refuse a folder in which a run would replace, or add to, something of the user's."""
+    if data and out.resolve().is_relative_to(data.resolve()):
+        raise FedDGError(f"the output folder {out} lies inside the data, where its figures would count as images")
+    for path in (out, *(out / name for name in (*_GROWING, _EARLIER))):
+        if path.exists() and not path.is_dir():
+            raise FedDGError(f"{path} is a file, where feddg needs a folder: move it, or choose another --out")
+        if data and path != out and data.resolve() == path.resolve():
+            raise FedDGError(f"feddg writes to {path}, which is the data: choose another --out")
+    Ledger(out).check([*_REPORT, *_MODELS])
+    read_records(out / "records")
+
+
+def publish(out: Path, settings: Settings, runs: Sequence[Finished], study: str, *, published: bool) -> list[Record]:
+    """Add the runs of one setting, and return the records of those that left a domain out.
+
+    `study` is equal for calls whose runs would give the same results. Their models may stand together.
+    """
+    first = runs[0].result
+    study = digest(study, [first[key] for key in ("experiment", "dataset", "seed", "warnings")])[:16]
+    with scratch_folder(out) as fresh, FileLock(out / ".feddg.lock"):
+        check_output(out)
+        for name in ("records", "figures"):
+            for file in (out / name).glob("*-seed*"):
+                (fresh / name).mkdir(exist_ok=True)
+                shutil.copy2(file, fresh / name)
+        records = [keep_run(fresh, run.result, run.figures) for run in runs if run.result["held_out"] is not None]
+        write_models(fresh, settings, runs, records)
+        if (fresh / "records").exists():
+            current = {first["experiment"]: {first["dataset"]: identity(settings) | {"data": first["data"]}}}
+            write_run_report(fresh, first["dataset"], current, published=published, models_of=first["experiment"])
+        _swap(out, fresh, study, first["experiment"])
+    return records
+
+
+def write_models(folder: Path, settings: Settings, runs: Sequence[Finished], records: Sequence[Record]) -> None:
+    """Of the runs that kept their weights."""
+    first_seed = runs[0].result["seed"]
+    for run in (run for run in runs if run.has_weights):
+        held_out, seed = run.result["held_out"], run.result["seed"]
+        own = [
+            record for record in records if held_out is None or (record["held_out"], record["seed"]) == (held_out, seed)
+        ]
+        name = "model" if held_out is None else f"models/without-{file_safe(held_out)}"
+        write_bundle(
+            folder / (name + f"-seed{seed}" * (seed != first_seed)), settings, run, model_card(run.result, own)
+        )
+
+
+def _swap(out: Path, fresh: Path, study: str, experiment: str) -> None:
+    """The old files leave before any new one comes, so a kill can leave files missing but never mismatched."""
+    ledger = Ledger(out)
+    if ledger.notes.get("study") != study and any((out / name).exists() for name in _MODELS):
+        _set_aside(out, ledger.notes.get("experiment", "run"))
+    bundles = [path.relative_to(fresh) for path in (*fresh.glob("model"), *fresh.glob("models/*"))]
+    replaced = [*bundles, *(Path(name) for name in _REPORT if (fresh / name).exists())]
+    (old := fresh / "old").mkdir()
+    for number, path in enumerate(path for path in (*map(Path, _REPORT), *bundles) if (out / path).exists()):
+        (out / path).rename(old / str(number))
+    ledger.notes = {"study": study, "experiment": experiment}
+    written = [file for name in replaced for file in files_under(fresh / name)]
+    ledger.expect({file.relative_to(fresh).as_posix(): file_digest(file) for file in written})
+    added = [file.relative_to(fresh) for name in _GROWING for file in files_under(fresh / name)]
+    for path in (*added, *replaced):
+        (out / path).parent.mkdir(exist_ok=True)
+        shutil.move(fresh / path, out / path)
+    ledger.settle()
+
+
+def _set_aside(out: Path, experiment: str) -> None:
+    """Another run's models keep their own report, and a copy of the records that it links to."""
+    numbers = [int(number) for path in out.glob(f"{_EARLIER}/*") if (number := path.name.split("-")[0]).isdecimal()]
+    folder = out / _EARLIER / f"{max(numbers, default=0) + 1}-{file_safe(str(experiment))}"
+    folder.mkdir(parents=True)
+    if (out / "records").exists():
+        shutil.copytree(out / "records", folder / "records")
+    for name in (name for name in (*_MODELS, *_REPORT) if (out / name).exists()):
+        (out / name).rename(folder / name)
+    say(f"The models that were in {out} are of another setting or other data. They are now in {folder}.")

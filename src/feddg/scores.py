@@ -1,0 +1,110 @@
+"""Scores as summaries that add up across sites, and each metric as a function of a summary."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "ece", "loss"]
+
+_SCORE_BINS, _CONFIDENCE_BINS = 256, 15
+
+
+@dataclass(frozen=True)
+class Summary:
+    # [classes, classes], with a row for each true class.
+    confusion: np.ndarray
+    # [classes, 2, bins]: how each class's score is spread over the other classes' images, and over its own.
+    histograms: np.ndarray
+    # [bins]: correct predictions less summed confidence, by confidence.
+    calibration: np.ndarray
+    # The summed cross-entropy.
+    loss: np.ndarray
+
+    @classmethod
+    def of(cls, logits: ArrayLike, labels: ArrayLike) -> "Summary":
+        """`logits` is [N, classes]."""
+        logs, labels = log_probabilities(logits), np.asarray(labels, np.int64)
+        classes, predicted, confidence = np.arange(logs.shape[1]), logs.argmax(axis=1), np.exp(logs.max(axis=1))
+        confusion = np.zeros((len(classes), len(classes)), np.int32)
+        np.add.at(confusion, (labels, predicted), 1)
+        histograms = np.zeros((len(classes), 2, _SCORE_BINS), np.int32)
+        np.add.at(histograms, (classes, (labels[:, None] == classes).astype(int), _score_bins(logs)), 1)
+        calibration, bins = np.zeros(_CONFIDENCE_BINS), (confidence * _CONFIDENCE_BINS).astype(int)
+        np.add.at(calibration, bins.clip(max=_CONFIDENCE_BINS - 1), (predicted == labels) - confidence)
+        return cls(confusion, histograms, calibration, np.array(-logs[np.arange(len(labels)), labels].sum()))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Summary":
+        return cls(*(np.asarray(arrays[field.name]) for field in fields(cls)))
+
+    def to_json(self) -> dict[str, Any]:
+        """The histograms as their filled bins: class, side, bin and count."""
+        filled = np.column_stack([np.argwhere(self.histograms), self.histograms[self.histograms > 0]])
+        return {name: array.tolist() for name, array in (vars(self) | {"histograms": filled}).items()}
+
+    def __add__(self, other: "Summary") -> "Summary":
+        return Summary(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+
+    @property
+    def images(self) -> int:
+        return int(self.confusion.sum())
+
+    def metrics(self) -> dict[str, Any]:
+        return {name: metric(self) for name, metric in _METRICS.items()}
+
+    def describe(self) -> dict[str, Any]:
+        """As a record holds it. A class without images has no accuracy."""
+        recalls = [100 * int(row[k]) / int(row.sum()) if row.any() else None for k, row in enumerate(self.confusion)]
+        return self.metrics() | {"per_class": recalls, "confusion": self.confusion.tolist()}
+
+
+def log_probabilities(logits: ArrayLike) -> np.ndarray:
+    wide = np.asarray(logits, np.float64)
+    shifted = wide - wide.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def merit(metric: Metric, value: float | None) -> float:
+    """Higher is better. A metric that the images leave undefined prefers nothing."""
+    return 0 if value is None else -value if metric in ("ece", "loss") else value
+
+
+def _score_bins(logs: np.ndarray) -> np.ndarray:
+    """By log-odds from chance, up to ±25. The bins are finest near chance, where a weak model's scores crowd."""
+    odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300))) + np.log(max(logs.shape[1] - 1, 1))
+    return ((np.arcsinh(8 * odds) + 6) / 12 * _SCORE_BINS).clip(0, _SCORE_BINS - 1).astype(int)
+
+
+def _balanced_accuracy(summary: Summary) -> float:
+    totals = summary.confusion.sum(axis=1)
+    return 100 * float(np.mean(summary.confusion.diagonal()[totals > 0] / totals[totals > 0]))
+
+
+def _macro_f1(summary: Summary) -> float:
+    """Over the classes that are present or predicted."""
+    totals = summary.confusion.sum(axis=0) + summary.confusion.sum(axis=1)
+    return 100 * float(np.mean(2 * summary.confusion.diagonal()[totals > 0] / totals[totals > 0]))
+
+
+def _auroc(summary: Summary) -> float | None:
+    """Each class against the rest, averaged over those present. Scores in one bin count as tied."""
+    areas = [
+        own @ (others.cumsum() - others / 2) / (own.sum() * others.sum())
+        for others, own in summary.histograms.astype(float)
+        if own.any() and others.any()
+    ]
+    return 100 * float(np.mean(areas)) if areas else None
+
+
+# All but the loss are in percent.
+_METRICS: dict[str, Callable[[Summary], float | None]] = {
+    "accuracy": lambda summary: 100 * int(summary.confusion.trace()) / summary.images,
+    "balanced_accuracy": _balanced_accuracy,
+    "macro_f1": _macro_f1,
+    "auroc": _auroc,
+    "ece": lambda summary: 100 * float(abs(summary.calibration).sum()) / summary.images,
+    "loss": lambda summary: float(summary.loss) / summary.images,
+}
