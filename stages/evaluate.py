@@ -3,7 +3,7 @@ from stages.common import EVALUATED, REPORTS, RUNS, planned, start, workspace
 
 
 def evaluate(profile: str) -> None:
-    """Score each run's predictions, add its record to the reports, and write DVC's metrics and curves."""
+    """Add each run's record to the reports, and write DVC's metrics and curves."""
     from feddg.data.benchmarks import BENCHMARKS
     from feddg.evaluation.records import write_record
     from feddg.pipeline.report import keep_run, profile_series

@@ -16,7 +16,9 @@ def split() -> None:
                 if (file := f"{name}-{options.name}.json") not in hashes:
                     dataset = Dataset(IMAGES / name)
                     write_split(fresh / file, dataset, made := make_split(dataset, options))
-                    hashes[file] = digest(dataset.digest, dataset.skipped, made)
+                    hashes[file] = digest(
+                        dataset.digest, dataset.warnings, [vars(item) for item in dataset.items], made
+                    )
                 used[name] = {"file": file, "hash": hashes[file]}
             # A train stage depends on this alone, so that another experiment's new split or size does not rerun it.
             write_json(fresh / "experiments" / f"{experiment}.json", used)

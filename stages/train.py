@@ -1,11 +1,12 @@
 import shutil
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from feddg.files import building, read_json, work_directory, write_json
 from stages.common import IMAGES, RUNS, SPLITS, importing_torch, leave_out, planned, start
 
 if TYPE_CHECKING:
-    from feddg.pipeline.job import Job
+    from feddg.pipeline.job import Finished, Job
 
 
 def train(profile: str, experiment: str) -> None:
@@ -14,7 +15,7 @@ def train(profile: str, experiment: str) -> None:
         leave_out(RUNS / profile / experiment)
         return
     with importing_torch():
-        import torchvision  # noqa: F401
+        import timm.optim  # noqa: F401  Forked workers need not import it again.
 
         from feddg.pipeline.grid import run_jobs
         from feddg.pipeline.job import RESULT
@@ -22,10 +23,21 @@ def train(profile: str, experiment: str) -> None:
 
     jobs = planned_jobs(experiment)
     with open_workers() as workers, building(RUNS / profile / experiment) as fresh:
-        for number, done in enumerate(run_jobs(jobs, work_directory(), workers)):
+        for number, done in enumerate(finished := run_jobs(jobs, work_directory(), workers)):
             write_json(fresh / f"{number:03}" / RESULT, done.result)
             for figure in done.figures:
                 shutil.copy(figure, fresh / f"{number:03}")
+        if any(job.keep_weights for job in jobs):
+            _write_models(fresh, jobs, finished)
+
+
+def _write_models(folder: Path, jobs: "list[Job]", finished: "list[Finished]") -> None:
+    from feddg.evaluation.records import make_record
+    from feddg.pipeline.publish import write_models
+
+    for name, settings in {job.dataset.name: job.settings for job in jobs}.items():
+        runs = [run for run in finished if run.result["dataset"] == name]
+        write_models(folder / name, settings, runs, [make_record(run.result) for run in runs])
 
 
 def planned_jobs(experiment: str) -> "list[Job]":

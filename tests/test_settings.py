@@ -23,7 +23,7 @@ def test_every_paper_experiment_resolves_to_the_settings_that_tables_call_the_pa
 
 def test_every_published_row_with_an_experiment_runs_in_paper_and_demo():
     paper = {(task.experiment, task.dataset) for task in planned("paper")}
-    demo = {task.experiment for task in planned("demo")}
+    demo = {task.experiment for task in planned("demo", experiments=["*"])}
     rows = [row for table in published_tables() for row in table.rows if row.experiment]
     assert {(row.experiment, dataset) for row in rows for dataset in row.values} <= paper
     assert {row.experiment for row in rows} <= demo

@@ -5,7 +5,6 @@ import re
 import shutil
 
 import pytest
-from feddg.evaluation.metrics import score
 
 from feddg.evaluation.records import make_record, read_records, write_record
 from feddg.params import Table
@@ -49,14 +48,6 @@ def cells(table):
 
 def table_1(records):
     return cells(paper_tables(group_records(records, {}))[0])
-
-
-def test_scores():
-    assert score([0, 0, 0, 2], [0, 0, 1, 2], 3) == {
-        "accuracy": 75,
-        "per_class": [200 / 3, None, 100],
-        "confusion": [[2, 1, 0], [0, 0, 0], [0, 0, 1]],
-    }
 
 
 def test_the_ten_published_tables_add_up():

@@ -58,6 +58,11 @@ def optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple
     return tensors, {key: value for key, value in state.items() if key not in tensors}
 
 
+def load_optimizers() -> None:
+    """Their import takes seconds, which each forked process would otherwise spend."""
+    import timm.optim  # noqa: F401
+
+
 def _create(model: nn.Module, options: OptimizerOptions, rate: float) -> torch.optim.Optimizer:
     from timm.optim import create_optimizer_v2
 

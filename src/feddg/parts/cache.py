@@ -18,7 +18,7 @@ from feddg.parts.code import VERSION_1_MASKS_CODE, embeddings_code, masks_code
 from feddg.parts.masks import Masks, hierarchy
 from feddg.parts.options import LEVELS, PartsOptions
 from feddg.parts.shards import Entry, Shards
-from feddg.progress import progress, say
+from feddg.progress import count_work, progress, say
 from feddg.weights.hub import SAM_WEIGHTS, weights_digest
 
 # A model trained on parts of one version needs that version's for good. So raise this, and keep the old computation,
@@ -63,14 +63,17 @@ class PartsCache:
         )
         self._recent_masks: dict[str, Entry] = {}
 
-    def fill(self, pixels: np.ndarray, rows: Iterable[int] | None = None) -> list[str]:
-        """Compute what is missing for `rows` of uint8 [N, 224, 224, 3], and return their keys."""
+    def fill(self, pixels: np.ndarray, rows: Iterable[int] | None = None, forecast_for: int | None = None) -> list[str]:
+        """Compute what is missing for `rows` of uint8 [N, 224, 224, 3], and return their keys.
+
+        It says how much disk `forecast_for` images will take, by default those that are missing.
+        """
         rows = range(len(pixels)) if rows is None else list(rows)
         keys = [image_key(pixels[row]) for row in rows]
         missing = {key: row for key, row in zip(keys, rows, strict=True) if not self._has(key)}
         masks: dict[str, Entry] = {}
         embeddings: dict[str, Entry] = {}
-        saved = started = time.monotonic()
+        saved = time.monotonic()
         for done, (key, row) in enumerate(progress(missing.items(), "parts", unit="image"), start=1):
             found = None
             if self._masks is not None:
@@ -79,11 +82,10 @@ class PartsCache:
                     masks[key] = found.pack()
             if key not in self._embeddings:
                 embeddings[key] = self._embed(pixels[row], found)
-            # The first image also loads the models, so the second gives the rate.
             if done == 1:
-                started = time.monotonic()
-            elif done == 2:
-                _forecast(len(missing), time.monotonic() - started, [masks.get(key, {}), embeddings.get(key, {})])
+                images = len(missing) if forecast_for is None else forecast_for
+                _forecast(images, [masks.get(key, {}), embeddings.get(key, {})])
+            count_work(1)
             if done % _SHARD_IMAGES == 0 or done == len(missing) or time.monotonic() - saved > _SHARD_SECONDS:
                 if self._masks is not None:
                     self._masks.add(masks)
@@ -149,7 +151,6 @@ class PartsCache:
         return Embedder(self.options, self.device, self.version)
 
 
-def _forecast(images: int, seconds_each: float, entries: list[Entry]) -> None:
-    if (minutes := images * seconds_each / 60) > 0.3:
-        megabytes = images * sum(array.nbytes for entry in entries for array in entry.values()) / 1e6
-        say(f"Parts for {images:,} images: expect {minutes:,.1f} min and {megabytes:,.0f} MB of disk.")
+def _forecast(images: int, entries: list[Entry]) -> None:
+    if (megabytes := images * sum(array.nbytes for entry in entries for array in entry.values()) / 1e6) > 100:
+        say(f"Parts for {images:,} images take about {megabytes:,.0f} MB of disk.")

@@ -7,10 +7,10 @@ from typing import Any
 
 from feddg.config import Settings
 from feddg.data.dataset import Dataset
-from feddg.data.prepare import prepare_data
 from feddg.data.split import make_split
 from feddg.device import keep_freed_memory, select_device
 from feddg.errors import FedDGError
+from feddg.federation.optimizers import load_optimizers
 from feddg.files import scratch_folder
 from feddg.params import Params
 from feddg.parts.cache import FORMAT, PartsCache
@@ -19,6 +19,7 @@ from feddg.pipeline.code import code_hash
 from feddg.pipeline.cost import work_left
 from feddg.pipeline.job import Finished, Job, run_job
 from feddg.pipeline.plan import data_needs, plan_tasks
+from feddg.pipeline.prepare import prepare_planned
 from feddg.pipeline.workers import Workers, describe_failure
 from feddg.progress import metering, say
 
@@ -33,7 +34,7 @@ def grid_jobs(params: Params, work: Path) -> Iterator[list[Job]]:
     with scratch_folder(work) as scratch:
         scratch.chmod(work.stat().st_mode)
         datasets = {
-            name: prepare_data(name, scratch / name, work, **data_needs(params, tasks, name))
+            name: prepare_planned(name, scratch / name, work, **data_needs(params, tasks, name))
             for name in dict.fromkeys(task.dataset for task in tasks)
         }
         splits = {
@@ -61,6 +62,8 @@ def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished
     order = sorted(range(len(jobs)), key=lambda position: left[position] > 0)
     cores = [1] * left.count(0) + workers.cores_for(len(jobs) - left.count(0))
     calls = [(jobs[p], work, code_hash(jobs[p].settings), count) for p, count in zip(order, cores, strict=True)]
+    if any(left):
+        load_optimizers()
     finished: dict[int, Finished] = {}
     failures: dict[int, str] = {}
     with metering("training", sum(left)) as meter:
@@ -88,8 +91,10 @@ def fill_parts(dataset: Dataset, settings: Settings, work: Path, workers: Worker
     if rows := workers.all(missing_parts, [where])[0]:
         count = workers.count * -(len(rows) // -(workers.count * _MOST_IMAGES_IN_A_SHARE))
         shares = [rows[start::count] for start in range(min(count, len(rows)))]
+        # The first share's first images tell how much disk all will take.
+        calls = [(*where, share, len(rows) * (share is shares[0])) for share in shares]
         with metering("parts" if settings.image_size else "features", len(rows)) as meter:
-            for done, (_, outcome) in enumerate(workers.each(_fill, [(*where, share) for share in shares]), start=1):
+            for done, (_, outcome) in enumerate(workers.each(_fill, calls), start=1):
                 if isinstance(outcome, Exception):
                     raise FedDGError(describe_failure(outcome)) from outcome
                 meter.reach(done * (len(rows) // len(shares)))
@@ -104,10 +109,12 @@ def missing_parts(dataset: Dataset, settings: Settings, work: Path) -> list[int]
     return _cache(settings, work).missing(dataset.pixels(IMAGE_SIZE))
 
 
-def _fill(dataset: Dataset, settings: Settings, work: Path, rows: list[int] | None) -> dict[str, Any]:
+def _fill(
+    dataset: Dataset, settings: Settings, work: Path, rows: list[int] | None, forecast_for: int = 0
+) -> dict[str, Any]:
     keep_freed_memory()
     cache = _cache(settings, work)
-    return {"format": FORMAT, "cache": cache.key, "images": cache.fill(dataset.pixels(IMAGE_SIZE), rows)}
+    return {"format": FORMAT, "cache": cache.key, "images": cache.fill(dataset.pixels(IMAGE_SIZE), rows, forecast_for)}
 
 
 def _cache(settings: Settings, work: Path) -> PartsCache:

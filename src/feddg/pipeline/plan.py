@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from feddg.config import Settings, resolve
@@ -49,8 +50,18 @@ class Task:
         domains = [domain for domain in dataset.domains if domain in (self.held_out or dataset.domains)]
         if not domains:
             raise FedDGError(f"{dataset.name} has no domain {self.held_out[0]!r}; known: {', '.join(dataset.domains)}")
+        keeps = partial(self.settings.keeps_model, by_default=False)
         return [
-            Job(self.experiment, self.settings, dataset, split, domain, seed, caveat=self.caveat)
+            Job(
+                self.experiment,
+                self.settings,
+                dataset,
+                split,
+                domain,
+                seed,
+                keeps(first_seed=seed == self.seeds[0]),
+                self.caveat,
+            )
             for domain in domains
             for seed in self.seeds
         ]
