@@ -78,15 +78,18 @@ def test_distillation_weighs_the_levels():
     assert distillation_loss(errors, errors * 0).item() == pytest.approx(0.1 + 0.4 * 4 + 0.6 * 9)
 
 
-def test_every_algorithm_changes_the_training_of_both_backbones(dataset, encoder, untrained, tmp_path):
+@pytest.mark.parametrize(
+    ("backbone", "changes"),
+    [("cnn", {"image_size": 32}), pytest.param("ccnet", {"parts.regions": "cells"}, marks=pytest.mark.slow)],
+)
+def test_every_algorithm_changes_the_training(backbone, changes, dataset, encoder, untrained, tmp_path):
     untrained(MOBILENET)
     few = {"rounds": 2, "local_steps": 2, "clients.share": 0.3, "options.am.probability": 1, "optimizer.name": "sgd"}
-    for backbone, changes in {"cnn": {"image_size": 32}, "ccnet": {"parts.regions": "cells"}}.items():
-        runs = [
-            train(dataset, tmp_path, f"{name}_{backbone}", few | changes, base=TINY_PARTS, held_out=None)
-            for name in ("fedavg", "am", "fedprox", "rsc", "scaffold")
-        ]
-        assert len({result["curve"][-1]["source_loss"] for result, _ in runs}) == 5
+    runs = [
+        train(dataset, tmp_path, f"{name}_{backbone}", few | changes, base=TINY_PARTS, held_out=None)
+        for name in ("fedavg", "am", "fedprox", "rsc", "scaffold")
+    ]
+    assert len({result["curve"][-1]["source_loss"] for result, _ in runs}) == 5
 
 
 def test_grad_cam_of_a_pooled_linear_head_is_its_class_map():

@@ -10,9 +10,13 @@ from feddg.files import digest
 _SOURCE = Path(__file__).parents[1]
 
 
-@cache
 def file_meaning(file: Path) -> str:
-    return digest(ast.unparse(_without_docstrings(file)))
+    return _meaning(file.read_bytes())
+
+
+@cache
+def _meaning(source: bytes) -> str:
+    return digest(ast.unparse(_without_docstrings(source)))
 
 
 def definition_meaning(start: str, ignored: Collection[str] = ()) -> str:
@@ -49,7 +53,7 @@ def _file(module: str) -> Path:
 @cache
 def _top_level(file: Path) -> tuple[dict[str, list[ast.stmt]], dict[str, str]]:
     """By name: the statements that define it, and the full name of each import."""
-    tree = _without_docstrings(file)
+    tree = _without_docstrings(file.read_bytes())
     defined: dict[str, list[ast.stmt]] = {}
     for statement in tree.body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -66,8 +70,8 @@ def _top_level(file: Path) -> tuple[dict[str, list[ast.stmt]], dict[str, str]]:
     return defined, imported
 
 
-def _without_docstrings(file: Path) -> ast.Module:
-    tree = ast.parse(file.read_bytes())
+def _without_docstrings(source: bytes) -> ast.Module:
+    tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +110,15 @@ def read_params(path: Path | None = None) -> Params:
 
 def read_yaml(path: Path) -> Any:
     try:
-        return yaml.safe_load(path.read_bytes())
+        return copy.deepcopy(_parsed(path.read_bytes()))
     except yaml.YAMLError as error:
         raise FedDGError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+@lru_cache(maxsize=8)
+def _parsed(content: bytes) -> Any:
+    """The presets take longer to parse than a small round takes to train."""
+    return yaml.safe_load(content)
 
 
 def lookup(entries: Mapping[str, Any], name: Any, kind: str) -> Any:

@@ -25,9 +25,8 @@ class Conv3x3(nn.Conv2d):
             return super().forward(input)
         if batch * height * width <= _FEW_POSITIONS * step**2:
             return _unfolded(input, self.weight, step)
-        # Winograd's gain is in the backward pass, and its transforms need fp32.
-        training_in_fp32 = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-        if training_in_fp32 and step == 1 and batch * tile_count(height, width) >= _MANY_TILES:
+        # Winograd's transforms need fp32.
+        if not torch.is_autocast_enabled("cpu") and step == 1 and batch * tile_count(height, width) >= _MANY_TILES:
             return winograd(input, self.weight)
         return super().forward(input)
 

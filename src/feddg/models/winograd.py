@@ -30,14 +30,19 @@ def winograd(features: Tensor, weight: Tensor) -> Tensor:
     to_input, to_kernel, to_output = (
         torch.kron(*[weight.new_tensor(rows)] * 2) for rows in (_INPUT, _KERNEL_24THS, _OUTPUT)
     )
-    kernels = _transformed(to_kernel / 24**2, weight.permute(2, 3, 0, 1)).mT
+    kernels = _transformed(to_kernel / 24**2, weight.permute(2, 3, 0, 1))
     padded = functional.pad(features.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
     outputs = []
     for images in padded.split(max(1, _TILES_AT_ONCE // tile_count(height, width))):
         tiles = _Tiles.apply(images)
-        done = _transformed(to_output, _transformed(to_input, tiles) @ kernels)
+        done = _transformed(to_output, _products(_transformed(to_input, tiles), kernels))
         outputs.append(done.view(4, 4, *tiles.shape[2:5], -1).permute(2, 3, 0, 4, 1, 5))
     return torch.cat(outputs).flatten(3, 4).flatten(1, 2)[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+
+def _products(tiles: Tensor, kernels: Tensor) -> Tensor:
+    """[points, tiles, C out]. One side must be copied into its transpose, now or as a gradient: take the smaller."""
+    return tiles @ kernels.mT if tiles.shape[1] >= tiles.shape[2] else (kernels @ tiles.mT).mT
 
 
 def _transformed(matrix: Tensor, tiles: Tensor) -> Tensor:

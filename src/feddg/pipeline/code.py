@@ -73,22 +73,28 @@ def _imported(starts: Iterable[tuple[Path, Path]]) -> set[Path]:
         if file in seen:
             continue
         seen.add(file)
-        for level, module in _imports(file):
-            top = module.partition(".")[0]
-            home = _PACKAGE.parent if top == "feddg" and not level else root
-            # Beside an installed package lie all the libraries, whose versions are in the key instead.
-            if not level and top != "feddg" and root.name.endswith("-packages") and not file.is_relative_to(root / top):
-                continue
-            path = (file.parents[level - 1] if level else home).joinpath(*module.split("."))
-            candidates = [path.with_suffix(".py")] + ([] if path.is_relative_to(_PACKAGE) else [path / "__init__.py"])
-            waiting += [(candidate, home) for candidate in candidates if candidate.is_file()]
+        waiting += _imported_by(file, root, file.read_bytes())
     return seen
 
 
 @cache
-def _imports(file: Path) -> list[tuple[int, str]]:
+def _imported_by(file: Path, root: Path, source: bytes) -> list[tuple[Path, Path]]:
+    found = []
+    for level, module in _imports(source):
+        top = module.partition(".")[0]
+        home = _PACKAGE.parent if top == "feddg" and not level else root
+        # Beside an installed package lie all the libraries, whose versions are in the key instead.
+        if not level and top != "feddg" and root.name.endswith("-packages") and not file.is_relative_to(root / top):
+            continue
+        path = (file.parents[level - 1] if level else home).joinpath(*module.split("."))
+        candidates = [path.with_suffix(".py")] + ([] if path.is_relative_to(_PACKAGE) else [path / "__init__.py"])
+        found += [(candidate, home) for candidate in candidates if candidate.is_file()]
+    return found
+
+
+def _imports(source: bytes) -> list[tuple[int, str]]:
     imports = []
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 
 from feddg.config import Settings
+from feddg.cores import most_processes
 from feddg.data.dataset import Dataset
 from feddg.data.examples import Examples
 from feddg.data.split import Split, scored_rows
@@ -223,7 +224,7 @@ def held_out_scores(selected: Summary, last: Summary) -> dict[str, Any]:
 
 def client_processes(clients: int, cores: int) -> int:
     """Three clients on two cores get a process each: in two turns, one core would idle for half the round."""
-    return clients if clients < 2 * cores and cores > 1 else min(clients, cores)
+    return clients if 1 < cores < clients < 2 * cores and clients <= most_processes() else min(clients, cores)
 
 
 def _sites(job: Job, inputs: Inputs, model: Backbone, layout: Layout, device: Device) -> list[Site]:
