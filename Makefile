@@ -16,7 +16,7 @@ run-all: $(READY)
 	@$(BIN)/python -m stages.tables --show
 
 test: lint
-	$(BIN)/pytest -q -m ""
+	$(BIN)/pytest -q -m "" --durations 10
 	$(BIN)/python -m checks.reports
 	$(BIN)/python -m checks.pacs
 	$(BIN)/python -m checks.reproduce $(REPRODUCE)

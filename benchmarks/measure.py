@@ -5,12 +5,14 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
 from statistics import median
 from typing import Any, TypeVar
 
 import psutil
 import torch
 
+from feddg.cores import usable_cores
 from feddg.device import Device
 
 T = TypeVar("T")
@@ -28,10 +30,16 @@ class Process(ProcessPoolExecutor):
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         future = self.submit(function, *arguments)
-        while wait([future], timeout=0.05).not_done:
-            memory = self._process.memory_info()
-            self.peak_gb = max(self.peak_gb, round((memory.rss - getattr(memory, "shared", 0)) / 1e9, 2))
+        while wait([future], timeout=0.5).not_done:
+            self.watch_memory()
         return future.result()
+
+    def watch_memory(self) -> None:
+        """With its forks'. What they share is counted for each."""
+        with suppress(psutil.NoSuchProcess):
+            memory = [each.memory_info() for each in (self._process, *self._process.children(recursive=True))]
+            used = sum(each.rss - getattr(each, "shared", 0) for each in memory)
+            self.peak_gb = max(self.peak_gb, round(used / 1e9, 2))
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -51,17 +59,10 @@ def comparison(ours: Process, baseline: Process, device: Device) -> Figures:
         "unit": "images/s",
         "ratio": median(ours.rates) / median(baseline.rates),
         "precision": device.precision,
-        "hardware": f"{hardware['device']}, {hardware['threads']} threads",
+        "hardware": f"{hardware['device']}, {usable_cores()} cores",
         "repeats": len(ours.rates),
         "ours_range": [min(ours.rates), max(ours.rates)],
         "baseline_range": [min(baseline.rates), max(baseline.rates)],
         "peak_gb": ours.peak_gb,
         "baseline_peak_gb": baseline.peak_gb,
     }
-
-
-def matrix_gflops(device: Device) -> float:
-    """The best of a few large products."""
-    side, dtype = 2048, torch.bfloat16 if device.precision == "bf16" else torch.float32
-    matrix = torch.randn(side, side, device=device.where, dtype=dtype)
-    return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix) for _ in range(5)) / 1e9

@@ -1,17 +1,18 @@
-"""A whole round at 224 px, ours beside the plain one: loading, training, averaging and validation."""
+"""A whole round at 224 px, beside the plain one: loading, training, averaging, scoring, and our checkpoint."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import resnet18
 
 from benchmarks.data import SOURCES, pacs_slice
-from benchmarks.measure import Figures, Process, comparison, matrix_gflops, seconds_of
+from benchmarks.measure import Figures, Process, comparison, seconds_of
 from benchmarks.plain import plain_round
 from feddg.config import resolve
 from feddg.data.dataset import Dataset
@@ -19,38 +20,97 @@ from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 from feddg.data.split import SplitOptions, make_split
 from feddg.device import Device, select_device
+from feddg.federation.optimizers import load_optimizers
+from feddg.files import scratch_folder
+from feddg.models import convolution
 from feddg.params import nested, read_params
 from feddg.pipeline.job import Job, run_job
+from feddg.pipeline.workers import own_workers
 from feddg.weights.resnet import resnet18_weights
 
 
 def compare_rounds(
     experiment: str, devices: Sequence[Device], per_class: int, repeats: int, scratch: Path
 ) -> dict[Device, Figures]:
-    images = pacs_slice(scratch / "images", per_class)
-    dataset = ingest("slice", scan_folder(images), [224], scratch / "dataset")
-    trained_on = sum(len(sides["train"]) for sides in make_split(dataset, SplitOptions()).values())
+    images, dataset, trained_on = _slice(per_class, scratch)
     with ExitStack() as stack:
         plain = stack.enter_context(Process())
-        ours = {device: stack.enter_context(Process()) for device in devices}
+        ours = {d: stack.enter_context(_paused_run(dataset, experiment, {"precision": d.precision})) for d in devices}
         for _ in range(repeats):
-            for device, process in ours.items():
-                seconds = process.call(our_round, dataset, experiment, {"precision": device.precision})
-                process.rates.append(trained_on / seconds)
+            for process, next_round in ours.values():
+                process.rates.append(trained_on / next_round())
             plain.rates.append(trained_on / plain.call(_plain_round, images, experiment))
-    figures = {device: comparison(ours[device], plain, device) | {"images": trained_on} for device in devices}
-    for device, each in figures.items() if experiment == "fedavg" else ():
-        rate = matrix_gflops(device)
-        each |= {"matrix_gflops": rate, "share_of_matrix_rate": each["ours"] * _gflop_per_image() / rate}
-    return figures
+    return {device: comparison(ours[device][0], plain, device) | {"images": trained_on} for device in devices}
 
 
-def our_round(dataset: Dataset, experiment: str, changes: Mapping[str, Any]) -> float:
-    """Seconds. They also cover building the model and writing its checkpoint, which the baseline is spared."""
-    settings = resolve([*read_params().layers(experiment, "pacs", None), nested({"rounds": 1, **changes})])
+def compare_convolutions(per_class: int, repeats: int, scratch: Path) -> Figures:
+    """FedAvg's round in fp32 with Winograd's method, against the same with torch's own convolutions."""
+    _, dataset, trained_on = _slice(per_class, scratch)
+    with ExitStack() as stack:
+        runs = [stack.enter_context(_paused_run(dataset, "fedavg", {"precision": "fp32"}, d)) for d in (False, True)]
+        for process, next_round in runs * repeats:
+            process.rates.append(trained_on / next_round())
+    return comparison(runs[0][0], runs[1][0], select_device("fp32")) | {"images": trained_on}
+
+
+def train(
+    dataset: Dataset, experiment: str, changes: Mapping[str, Any], each_round: Callable[[Path], None] = lambda _: None
+) -> float:
+    """Seconds, of a run as `feddg run` does it. `each_round` gets its checkpoint's folder."""
+    settings = resolve([*read_params().layers(experiment, "pacs", None), nested(changes)])
     job = Job(experiment, settings, dataset, make_split(dataset, settings.split), None, 0)
-    with TemporaryDirectory(dir=dataset.folder.parent) as work:
-        return seconds_of(lambda: run_job(job, Path(work)))
+    load_optimizers()
+    with scratch_folder(dataset.folder.parent) as work, own_workers() as workers:
+        return seconds_of(lambda: run_job(job, work, workers.count, lambda _: each_round(work / "checkpoints")))
+
+
+def _slice(per_class: int, scratch: Path) -> tuple[Path, Dataset, int]:
+    dataset = ingest("slice", scan_folder(images := pacs_slice(scratch / "images", per_class)), [224], scratch / "data")
+    return images, dataset, sum(len(sides["train"]) for sides in make_split(dataset, SplitOptions()).values())
+
+
+@contextmanager
+def _paused_run(
+    dataset: Dataset, experiment: str, changes: Mapping[str, Any], direct: bool = False
+) -> Iterator[tuple[Process, Callable[[], float]]]:
+    """Past its first round, which also starts the processes. Each call lets it do one more, and gives the seconds."""
+    ours, theirs = Pipe()
+    with Process() as process:
+        running = process.submit(_train_on_request, dataset, experiment, changes, direct, theirs)
+
+        def wait() -> float:
+            while not ours.poll(0.5):
+                process.watch_memory()
+                if running.done():
+                    running.result()
+            return ours.recv()
+
+        def next_round() -> float:
+            ours.send(True)
+            return wait()
+
+        try:
+            wait()
+            yield process, next_round
+        finally:
+            ours.send(False)
+
+
+def _train_on_request(
+    dataset: Dataset, experiment: str, changes: Mapping[str, Any], direct: bool, link: Connection
+) -> None:
+    started = time.perf_counter()
+
+    def pause(_: Path) -> None:
+        nonlocal started
+        link.send(time.perf_counter() - started)
+        if not link.recv():
+            raise KeyboardInterrupt
+        started = time.perf_counter()
+
+    tiles = float("inf") if direct else convolution.MANY_TILES
+    with mock.patch.object(convolution, "MANY_TILES", tiles), suppress(KeyboardInterrupt):
+        train(dataset, experiment, changes, pause)
 
 
 def _plain_round(images: Path, experiment: str) -> float:
@@ -58,13 +118,3 @@ def _plain_round(images: Path, experiment: str) -> float:
     model.load_state_dict(model.state_dict() | resnet18_weights())
     model.to(select_device("fp32").where)
     return seconds_of(lambda: plain_round(model, [images / domain for domain in SOURCES], mcsad=experiment == "mcsad"))
-
-
-def _gflop_per_image() -> float:
-    """Of direct convolutions: a training step, and the quarter of a validation pass that goes with it."""
-    with torch.device("meta"):
-        model, images = resnet18(num_classes=7), torch.empty(4, 3, 224, 224)
-        with FlopCounterMode(display=False) as counter:
-            model(images).sum().backward()
-            model(images[:1])
-    return counter.get_total_flops() / 4e9

@@ -2,25 +2,27 @@
 
 import json
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
 from benchmarks import scaling
+from benchmarks.busy import busy_machine
 from benchmarks.measure import Figures
 from benchmarks.parts import compare_parts
-from benchmarks.rounds import compare_rounds
+from benchmarks.rounds import compare_convolutions, compare_rounds
 from feddg.device import Device, select_device
-from feddg.files import read_json, work_directory, write_json
+from feddg.files import read_json, scratch_folder, work_directory, write_json
 from feddg.params import lookup
 from stages.common import REPORTS, start
 
-_COMPARISONS = ("fedavg_round", "mcsad_round", "parts")
+_COMPARISONS = ("fedavg_round", "mcsad_round", "winograd", "parts")
 _SCALING = {
     "start_up": scaling.start_up,
     "ingest": scaling.ingest_images,
     "clients": scaling.many_clients,
+    "checkpoint": scaling.checkpoint_size,
+    "busy": busy_machine,
     "flower": scaling.flower_round,
     "grid": scaling.grid_workers,
 }
@@ -30,7 +32,7 @@ _NAMES = dict.fromkeys([*_COMPARISONS, *_SCALING])
 def run(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(_NAMES)}. By default all.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Of each side of a comparison.")] = 3,
-    per_class: Annotated[int, typer.Option(min=5, help="PACS images of each class at each client, in a round.")] = 20,
+    per_class: Annotated[int, typer.Option(min=5, help="PACS images of each class at each client, in a round.")] = 16,
 ) -> None:
     """Time feddg beside a plain baseline, and at scale. Run it on idle cores."""
     for name in names or ():
@@ -38,11 +40,12 @@ def run(
     best = select_device()
     devices = list(dict.fromkeys([best, select_device("fp32")]))
     for name in names or _NAMES:
-        with _scratch() as scratch:
+        # On the work directory's disk, since the system's may be memory.
+        with scratch_folder(work_directory()) as scratch:
             if name in _SCALING:
-                _add("scaling.json", name, _SCALING[name](Path(scratch)) | {"hardware": best.describe()})
+                _add("scaling.json", name, _SCALING[name](scratch) | {"hardware": best.describe()})
                 continue
-            for compared, by_device in _compare(name, devices, repeats, per_class, Path(scratch)).items():
+            for compared, by_device in _compare(name, devices, repeats, per_class, scratch).items():
                 for device, figures in by_device.items():
                     _add("benchmarks.json", compared if device == best else f"{compared}_fp32", figures)
 
@@ -51,15 +54,11 @@ def _compare(
     name: str, devices: list[Device], repeats: int, per_class: int, scratch: Path
 ) -> dict[str, dict[Device, Figures]]:
     """Our side runs in each precision, against one fp32 baseline."""
+    if name == "winograd":
+        return {name: {select_device("fp32"): compare_convolutions(per_class, repeats, scratch)}}
     if name == "parts":
         return compare_parts(devices, repeats, scratch)
     return {name: compare_rounds(name.removesuffix("_round"), devices, per_class, repeats, scratch)}
-
-
-def _scratch() -> "TemporaryDirectory[str]":
-    """On the work directory's disk, since the system's may be memory."""
-    work_directory().mkdir(parents=True, exist_ok=True)
-    return TemporaryDirectory(dir=work_directory())
 
 
 def _add(file: str, name: str, figures: Figures) -> None:

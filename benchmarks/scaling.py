@@ -13,7 +13,7 @@ from PIL import Image
 import feddg
 from benchmarks.data import pacs_slice
 from benchmarks.measure import Figures, Process, seconds_of
-from benchmarks.rounds import our_round
+from benchmarks.rounds import train
 from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 from feddg.evaluation.records import read_records
@@ -44,15 +44,36 @@ def many_clients(scratch: Path) -> Figures:
     dataset, figures = ingest("slice", scan_folder(images), [64], scratch / "dataset"), {}
     for aggregator in ("fedavg", "scaffold"):
         for clients in (10, 100):
-            changes = {"aggregator": aggregator, "image_size": 64, "local_steps": 2, "clients.per_domain": clients // 2}
+            changes = {
+                "aggregator": aggregator,
+                "image_size": 64,
+                "local_steps": 2,
+                "clients.per_domain": clients // 2,
+                "rounds": 1,
+            }
             with Process() as process:
-                seconds = process.call(our_round, dataset, "fedavg", changes)
+                seconds = process.call(train, dataset, "fedavg", changes)
             figures[f"{aggregator}, {clients}"] = {
                 "images": 32 * clients,
                 "seconds": seconds,
                 "peak_gb": process.peak_gb,
             }
     return figures
+
+
+def checkpoint_size(scratch: Path) -> Figures:
+    """The most that FedAvg's checkpoint holds, with ResNet-18 and 12 clients."""
+    dataset = ingest("slice", scan_folder(pacs_slice(scratch / "images", 5)), [32], scratch / "dataset")
+
+    def peak(keep_state: bool) -> float:
+        sizes = []
+        changes = {"image_size": 32, "rounds": 3, "clients.per_domain": 4, "optimizer.keep_state": keep_state}
+        train(
+            dataset, "fedavg", changes, lambda folder: sizes.append(sum(f.stat().st_size for f in folder.glob("*/*")))
+        )
+        return max(sizes) / 1e9
+
+    return {"peak_gb": peak(True), "peak_gb_without_momentum": peak(False)}
 
 
 def flower_round(scratch: Path) -> Figures:
@@ -72,7 +93,7 @@ def grid_workers(scratch: Path) -> Figures:
     """The demo's eight runs of fedavg and mcsad, start-up included."""
 
     def fill(workers: int, threads: int) -> float:
-        environment = {"FEDDG_WORK": str(scratch / f"{workers}-{threads}"), "OMP_NUM_THREADS": str(workers * threads)}
+        environment = {"FEDDG_WORK": str(scratch / f"{workers}-{threads}"), "FEDDG_THREADS": str(threads)}
         slice_ = ["--profile", "demo", "--experiment", "fedavg", "--experiment", "mcsad"]
         return seconds_of(lambda: _feddg("grid", *slice_, "--workers", workers, **environment))
 

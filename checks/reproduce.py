@@ -1,8 +1,6 @@
 """Runs the demo from an empty cache, in a copy of the checkout, and then every other experiment."""
 
-import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from checks.checkout import copy_checkout, run_in
 from feddg.errors import FedDGError
 from feddg.evaluation.records import Record, read_records
 from feddg.files import read_json, write_json
@@ -32,20 +31,20 @@ def reproduce(
 ) -> None:
     """Fail if a second `dvc repro` does anything, if an experiment leaves no record, or if a first loss is off."""
     with TemporaryDirectory() as scratch:
-        copy, started = _copy_checkout(Path(scratch)), time.monotonic()
-        _run(copy, "dvc", "repro")
-        _run(copy, sys.executable, "-m", "stages.tables", "--show")
+        copy, started = copy_checkout(Path(scratch)), time.monotonic()
+        run_in(copy, "dvc", "repro")
+        run_in(copy, sys.executable, "-m", "stages.tables", "--show")
         typer.echo(f"The demo took {(time.monotonic() - started) / 60:.1f} min.")
         if keep:
             shutil.copytree(copy, keep)
-        again = _run(copy, "dvc", "repro", quiet=True)
+        again = run_in(copy, "dvc", "repro", quiet=True)
         if "Running stage" in again or "is cached" in again:
             raise FedDGError("a second `dvc repro` ran a stage")
-        _run(copy, sys.executable, "-m", "checks.every_experiment")
+        run_in(copy, sys.executable, "-m", "checks.every_experiment")
         records = read_records(copy / EVALUATED / "demo/records")
     if absent := set(read_params(Path("params.yaml")).experiments) - {record["experiment"] for record in records}:
         raise FedDGError(f"these experiments left no record: {', '.join(sorted(absent))}")
-    found = {f"{record['experiment']} without {record['held_out']}": _first_loss(record) for record in records}
+    found = {f"{record['experiment']} without {record['held_out']}": first_loss(record) for record in records}
     if update:
         write_json(EXPECTED, found)
     if wrong := mismatches(found, read_json(EXPECTED)):
@@ -68,28 +67,8 @@ def _close(found: float | None, expected: float | None) -> bool:
     return abs(found - expected) <= _TOLERANCE * max(expected, 1)
 
 
-def _first_loss(record: Record) -> float | None:
+def first_loss(record: Record) -> float | None:
     return next((round(point["first_losses"][0], 6) for point in record["curve"] if "loss" in point), None)
-
-
-def _copy_checkout(copy: Path) -> Path:
-    listed = _run(Path(), "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", quiet=True)
-    for file in map(Path, listed.split("\0")):
-        if file.is_file() and file.parts[0] not in ("reports", "dvc.lock"):
-            (copy / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, copy / file)
-    _run(copy, "git", "init", "--quiet")
-    return copy
-
-
-def _run(folder: Path, *command: str, quiet: bool = False) -> str:
-    # No work directory from outside, since finished runs there would be reused.
-    environment = {key: value for key, value in os.environ.items() if key not in ("FEDDG_WORK", "FEDDG_SCHEDULER")}
-    environment["PYTHONPATH"] = str(folder.absolute() / "src")
-    done = subprocess.run(command, cwd=folder, env=environment, text=True, stdout=subprocess.PIPE if quiet else None)
-    if done.returncode:
-        raise FedDGError(f"`{' '.join(command)}` failed")
-    return done.stdout or ""
 
 
 if __name__ == "__main__":

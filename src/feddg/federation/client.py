@@ -30,6 +30,7 @@ from feddg.seeds import derive_seed, generator
 # The groups of a reply's terms, besides the weights.
 SHARE, SUMMARY = "share", "summary"
 _OPTIMIZER = "optimizer"
+_MOMENTA = ("/momentum_buffer", "/exp_avg")
 _REPORTED_LOSSES = 4
 
 
@@ -160,7 +161,9 @@ class LocalClient:
     def _keep_optimizer(self) -> None:
         if self._site.training.optimizer.keep_state and not self.message.meta.get("last"):
             tensors, counters = optimizer_state(self.model, self.optimizer)
-            self.state.tensors.update({f"{_OPTIMIZER}/{name}": tensor for name, tensor in tensors.items()})
+            for name, tensor in tensors.items():
+                # Momentum fades within some steps, so 16 bits carry it over a round's end, in half the disk.
+                self.state.tensors[f"{_OPTIMIZER}/{name}"] = tensor.bfloat16() if name.endswith(_MOMENTA) else tensor
             self.state.meta[_OPTIMIZER] = {"phase": self.phase, "counters": counters}
 
     def _send_weights(self) -> None:

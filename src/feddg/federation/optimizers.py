@@ -39,7 +39,7 @@ def restore_optimizer(
             value = value.cpu()
         elif isinstance(value, Tensor) and value.shape == parameters[name].shape:
             # Laid out as its parameter is.
-            value = torch.empty_like(parameters[name], dtype=value.dtype).copy_(value)
+            value = torch.empty_like(parameters[name]).copy_(value)
         optimizer.state[parameters[name]][field] = value
     return optimizer
 

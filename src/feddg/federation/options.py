@@ -26,7 +26,7 @@ class OptimizerOptions(Options):
     weight_decay: float = Field(5e-4, ge=0)
     # Over these first rounds of a phase, the rate climbs from zero step by step.
     warmup_rounds: int = Field(0, ge=0)
-    # Whether a client keeps its momentum from round to round. Each client's is as large as the model, or twice that.
+    # Whether a client keeps its momentum from round to round. Checkpoints then grow with the clients.
     keep_state: bool = True
 
     @model_validator(mode="before")

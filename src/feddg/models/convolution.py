@@ -9,7 +9,7 @@ from feddg.models.winograd import tile_count, winograd
 # Below this many output positions in a batch, oneDNN spends longer reordering the weights than multiplying.
 _FEW_POSITIONS = 512
 # Below this many tiles in a batch, transforming the weights costs more than Winograd's method saves.
-_MANY_TILES = 64
+MANY_TILES = 64
 
 
 class Conv3x3(nn.Conv2d):
@@ -26,7 +26,7 @@ class Conv3x3(nn.Conv2d):
         if batch * height * width <= _FEW_POSITIONS * step**2:
             return _unfolded(input, self.weight, step)
         # Winograd's transforms need fp32.
-        if not torch.is_autocast_enabled("cpu") and step == 1 and batch * tile_count(height, width) >= _MANY_TILES:
+        if not torch.is_autocast_enabled("cpu") and step == 1 and batch * tile_count(height, width) >= MANY_TILES:
             return winograd(input, self.weight)
         return super().forward(input)
 
