@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from feddg.device import select_device
 from feddg.errors import FedDGError
+from feddg.federation.client import respond
 from feddg.flower.launch import free_port
 from feddg.params import nested
 from feddg.parts.cache import PartsCache
@@ -44,6 +45,19 @@ def assert_one_failure_stops_no_other(dataset, work, workers):
 
 def test_one_failing_run_stops_no_other(dataset, tmp_path):
     assert_one_failure_stops_no_other(dataset, tmp_path, Workers())
+
+
+def test_a_run_that_runs_out_of_memory_stops_no_other(dataset, tmp_path, monkeypatch):
+    def scarce(site, state, message):
+        if site.seed == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return respond(site, state, message)
+
+    monkeypatch.setattr("feddg.federation.runtime.respond", scarce)
+    jobs = [job_for(dataset, seed=seed) for seed in (0, 1)]
+    with pytest.raises(FedDGError, match="seed 0: out of memory: lower batch_size"):
+        run_jobs(jobs, tmp_path, Workers())
+    assert jobs[1].is_done(tmp_path)
 
 
 def test_a_dry_run_lists_what_is_done_and_left(drawn, tmp_path, monkeypatch, capsys):

@@ -45,6 +45,16 @@ Assignments = Annotated[
 
 
 @app.command()
+def draw(folder: Annotated[Path, Argument(help="A new folder.")]) -> None:
+    """Draw 100 small pictures of five objects at four sites, to try the other commands on."""
+    from feddg.data.demo import draw_demo
+
+    if folder.exists():
+        raise FedDGError(f"{folder} exists: name a new folder")
+    draw_demo(folder, per_class=5)
+
+
+@app.command()
 def check(data: Data, as_json: AsJson = False) -> None:
     """Count the images, and name what would spoil a result. One site's <class>/<image> folder will do."""
     from feddg.data.check import check_listing

@@ -17,6 +17,7 @@ tqdm.set_lock(threading.RLock())
 
 # The time left is first said after this many seconds or this share of the work.
 _FORECAST_SECONDS, _FORECAST_SHARE = 15, 0.1
+_LOG_SECONDS = 60
 
 
 def progress(items: Iterable[Any] | None, label: str, **bar: Any) -> "tqdm[Any]":
@@ -34,8 +35,10 @@ class Meter:
     """One bar for the work of this process and of its forks, which count it in shared memory."""
 
     def __init__(self, label: str, total: float) -> None:
-        self._bar = progress(None, label, total=total, bar_format="{l_bar}{bar}| {elapsed}{postfix}", miniters=0)
-        self._owner, self._total, self._said = os.getpid(), total, False
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+        self._bar = tqdm(desc=label, total=total, bar_format=shape, leave=False, disable=None if total else True)
+        self._label, self._total, self._owner = label, total, os.getpid()
+        self._said: float | None = None
         # The work done; and when the first of it was done and how much that was, since it includes the start-up.
         self._shared: Any = memoryview(mmap.mmap(-1, 24)).cast("d")
 
@@ -52,15 +55,24 @@ class Meter:
 
     def show(self) -> None:
         done, since, first = self._shared
-        if os.getpid() != self._owner or done <= first:
+        if os.getpid() != self._owner or not first < done < self._total:
             return
         elapsed = time.monotonic() - since
-        left = duration(elapsed * max(self._total - done, 0) / (done - first))
-        if not self._said and (elapsed > _FORECAST_SECONDS or done > _FORECAST_SHARE * self._total):
-            self._said = True
-            say(f"About {left} left for {self._bar.desc}.")
-        self._bar.set_postfix_str(f"{left} left", refresh=False)
-        self._bar.update(min(done, self._total) - self._bar.n)
+        left = duration(elapsed * (self._total - done) / (done - first))
+        if self._said is None:
+            is_due = elapsed > _FORECAST_SECONDS or done > _FORECAST_SHARE * self._total
+        else:
+            # A log file has no bar, and gets a line now and then.
+            is_due = self._bar.disable and elapsed > self._said + _LOG_SECONDS
+        if is_due:
+            self._said = elapsed
+            say(f"About {left} left for {self._label}; {done / self._total:.0%} is done.")
+        if not self._bar.disable:
+            self._bar.set_postfix_str(f"{left} left", refresh=False)
+            self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 _meters: list[Meter] = []
@@ -72,9 +84,8 @@ def metering(label: str, total: float) -> Iterator[Meter]:
     _meters.append(meter := Meter(label, total))
     try:
         yield meter
-        meter.reach(total)
     finally:
-        _meters.pop()._bar.close()
+        _meters.pop().close()
 
 
 def count_work(work: float) -> None:
@@ -89,7 +100,7 @@ def show_work() -> None:
 
 def duration(seconds: float) -> str:
     if seconds < 90:
-        return f"{seconds:.0f} s"
+        return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 

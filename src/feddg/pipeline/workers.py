@@ -49,9 +49,11 @@ class Workers:
         else:
             for position, arguments in enumerate(calls):
                 try:
-                    yield position, function(*arguments)
+                    outcome = function(*arguments)
                 except FedDGError as error:
-                    yield position, error
+                    # Its traceback would keep the failed run's tensors, and their memory, from the next run.
+                    outcome = FedDGError(str(error))
+                yield position, outcome
 
     def all(self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
         results = {}

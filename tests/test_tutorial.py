@@ -1,0 +1,40 @@
+"""The tutorial's commands, with the real encoder, and the manual's links."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, command, shell
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    printed = ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+        for program, *arguments in map(shlex.split, code.splitlines()) if language == "sh" else ():
+            status, text = command(capsys, *arguments) if program == "feddg" else (0, shell(program, *arguments))
+            assert status == 0
+            printed += text
+        if language == "python":
+            exec(code, {})
+    assert float(re.search(r"Accuracy: ([\d.]+)% of 25 images", printed)[1]) > 50
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 5
+    assert capsys.readouterr().out.split()[0] in ("car", "fish", "flower", "house", "person")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
