@@ -19,13 +19,13 @@ def headline(series: Sequence[Series], latest: Sequence[Record]) -> str:
     shown = [each for each in series if _row_of(each.first) in wanted]
     blocks = []
     for table in summary_tables(shown):
-        (grid,) = table.grids
-        kept = [place for place, (_, heading) in enumerate(grid.columns) if heading not in _HIDDEN_COLUMNS]
-        rows = [[row[place] for place in kept] for row in grid.rows]
-        short = replace(grid, columns=[grid.columns[place] for place in kept], rows=rows, footnotes=[])
-        title = f"Accuracy (%) on each held-out domain of {grid.dataset}, at the round chosen on source validation"
-        notes = _notes([each for each in shown if each.dataset == grid.dataset])
-        blocks.append(plain_text(replace(table, title=title, note="\n".join(notes), grids=[short])))
+        (panel,) = table.panels
+        kept = [place for place, (_, heading) in enumerate(panel.columns) if heading not in _HIDDEN_COLUMNS]
+        rows = [[row[place] for place in kept] for row in panel.rows]
+        short = replace(panel, columns=[panel.columns[place] for place in kept], rows=rows, footnotes=[])
+        title = f"Accuracy (%) on each held-out domain of {panel.dataset}, at the round chosen on source validation"
+        notes = _notes([each for each in shown if each.dataset == panel.dataset])
+        blocks.append(plain_text(replace(table, title=title, note="\n".join(notes), panels=[short])))
     return "\n\n".join(blocks)
 
 

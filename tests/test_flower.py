@@ -77,6 +77,17 @@ def test_flower_gives_each_methods_in_process_result(name, drawn, dataset, encod
     assert not any(".bmp" in heard for heard in post.heard)
 
 
+def test_flower_sites_hold_the_frozen_weights_themselves(drawn, dataset, tmp_path, monkeypatch):
+    settings = TINY | {"components": ["tests.test_extensions:HeadOnly"], "freeze_batch_norm": True}
+    study, post = arrange(tmp_path / "study", drawn, settings=settings), Direct(tmp_path / "study")
+    run_study(study, post, tmp_path / "out")
+    assert same_bits(weights_in(tmp_path / "out"), train(dataset, tmp_path, base=settings)[1])
+    assert not any("blocks" in heard for heard in post.heard)
+    monkeypatch.setattr("feddg.flower.site.initial_model", lambda given, classes, *_, **__: given.make_model(classes, 0))
+    with pytest.raises(FedDGError, match="frozen weights of client flat are not the server's"):
+        run_study(study, post, tmp_path / "other")
+
+
 def test_flower_names_a_different_setting(drawn, tmp_path):
     study = arrange(tmp_path / "study", drawn)
     changed = study.model_dump(mode="json") | {"settings": TINY | {"optimizer.lr": 0.5}}

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 from torch.testing import assert_close
 
-from feddg.federation.layout import Layout
+from feddg.federation.roles import Roles
 from feddg.methods.adain import style, with_style
 from feddg.methods.base import Pass
 from feddg.methods.cdrm import CDRM, CDRMOptions, class_means, relation_loss
@@ -119,12 +119,12 @@ def test_eq_10_weighs_each_loss():
 
 
 def test_eq_11_averages_statistics_and_keeps_counters_whole():
-    layout, sent = Layout(torch.nn.BatchNorm2d(1, affine=False)), {1: (1.0, 10), 3: (5.0, 21)}
+    roles, sent = Roles(torch.nn.BatchNorm2d(1, affine=False)), {1: (1.0, 10), 3: (5.0, 21)}
     first, second = (
-        layout.terms({"running_mean": torch.tensor([mean]), "num_batches_tracked": torch.tensor(count)}, share)
+        roles.terms({"running_mean": torch.tensor([mean]), "num_batches_tracked": torch.tensor(count)}, share)
         for share, (mean, count) in sent.items()
     )
-    found = layout.mean({name: first[name] + second[name] for name in first}, 4)
+    found = roles.mean({name: first[name] + second[name] for name in first}, 4)
     assert_close(found, {"running_mean": torch.tensor([4.0]), "num_batches_tracked": torch.tensor(18)})
 
 

@@ -107,6 +107,8 @@ def test_predict_and_explain_replace_only_their_own_files(data, out, tmp_path, c
         for _ in range(2):
             assert command(capsys, verb, out, data / "north/cat", "--out", tmp_path / name)[0] == 0
             (tmp_path / LEDGER).unlink()
+    for own in ("results.csv", "model/model.json"):
+        assert "not an earlier output" in command(capsys, "predict", out, data, "--out", out / own)[0]
     command(capsys, "predict", out, data, "--out", tmp_path / "p.csv")
     (tmp_path / "p.csv").write_text((tmp_path / "p.csv").read_text() + "corrected.png,cat,1\n")
     assert "has changed since" in command(capsys, "predict", out, data, "--out", tmp_path / "p.csv")[0]

@@ -8,9 +8,9 @@ from torch import nn
 from feddg.data.examples import Examples
 from feddg.device import select_device
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.client import Site
-from feddg.federation.layout import Layout
+from feddg.federation.client import ClientSetup
 from feddg.federation.options import Training
+from feddg.federation.roles import Roles
 from feddg.federation.rounds import train_rounds
 from feddg.federation.runtime import Local
 from feddg.methods.base import Method, Pass
@@ -54,10 +54,10 @@ def solve(make_methods, folder, rounds):
     model, sites = Point().to(device.where), []
     for name, (count, _, _) in CLIENTS.items():
         examples = Examples(None, range(count), np.zeros(count))
-        sites.append(Site(name, examples, examples, model, Layout(model), 2, with_the_loss, training, device, 0))
+        sites.append(ClientSetup(name, examples, examples, model, Roles(model), 2, with_the_loss, training, device, 0))
     checkpoint = Checkpoint(folder, device.where)
     initial = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    last = train_rounds(initial, Layout(model), make_methods(), Local(sites, checkpoint), training, checkpoint, 0).last
+    last = train_rounds(initial, Roles(model), make_methods(), Local(sites, checkpoint), training, checkpoint, 0).last
     return last["w"].item(), last["running_mean"].item()
 
 

@@ -42,8 +42,8 @@ def runs(template, experiment, by_seed, components=(), **changes):
 
 
 def cells(table):
-    (grid,) = table.grids
-    return {row[0].text: dict(zip(grid.headings, row, strict=True)) for row in grid.rows}
+    (panel,) = table.panels
+    return {row[0].text: dict(zip(panel.headings, row, strict=True)) for row in panel.rows}
 
 
 def table_1(records):

@@ -15,7 +15,7 @@ _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 _SIGNATURE_BYTES = 1 << 20
 
 # How files start that feddg wrote without a ledger, by the pattern of their names.
-_SIGNATURES = {
+_OF_A_RUN = {
     "index.html": rb"\s*<!doctype html>.*<title>feddg on ",
     "results.csv": rb"experiment,dataset,held_out,seed,accuracy,source_val,n_test,rounds,image_size,",
     "tables.csv": rb"table,dataset,method,kind,column,value\n",
@@ -25,6 +25,8 @@ _SIGNATURES = {
     "curves/*.csv": rb"round,source_val,source_loss,loss\n",
     "model.json": rb"{\n \"format\": .*\"weights_sha256\".*\"frozen_sha256\"",
     "README.md": rb"# [^\n]*\n\nAn image classifier made by feddg\.",
+}
+_OF_PREDICT = {
     "*.csv": rb"path,label,confidence\n",
     "*.json": rb"\[\n {\n  \"path\": [^\n]*\n  \"label\": [^\n]*\n  \"confidence\": [\d.]+\n }",
 }
@@ -48,7 +50,7 @@ class Ledger:
         """Refuse unless all that these files and folders hold is feddg's own."""
         for file in (file for name in names for file in files_under(self.folder / name)):
             hashes = self._hashes.get(file.relative_to(self.folder).as_posix())
-            if file.is_symlink() or not file.is_file() or not (hashes or _has_signature(file)):
+            if file.is_symlink() or not file.is_file() or not (hashes or _has_signature(file, _OF_A_RUN | _OF_PREDICT)):
                 raise FedDGError(f"feddg did not write {file}, and would replace it: move it, or choose another --out")
             if hashes and file_digest(file) not in hashes:
                 raise FedDGError(f"{file} has changed since feddg wrote it: move it, or choose another --out")
@@ -70,12 +72,15 @@ class Ledger:
 
 
 def check_replaceable(file: Path) -> None:
+    """For the output of `predict` or `explain`, which may not take the place of a report's or a model's file either."""
     Ledger(file.parent).check([file.name])
+    if file.exists() and not (file.is_file() and _has_signature(file, _OF_PREDICT)):
+        raise FedDGError(f"{file} is not an earlier output of this command: choose another --out")
 
 
 def replace_own(file: Path, content: bytes) -> None:
-    (ledger := Ledger(file.parent)).check([file.name])
-    ledger.expect({file.name: hashlib.sha256(content).hexdigest()})
+    check_replaceable(file)
+    Ledger(file.parent).expect({file.name: hashlib.sha256(content).hexdigest()})
     write_file(file, content)
 
 
@@ -89,9 +94,9 @@ def files_under(path: Path) -> Iterator[Path]:
         yield path
 
 
-def _has_signature(file: Path) -> bool:
+def _has_signature(file: Path, signatures: Mapping[str, bytes]) -> bool:
     if file.name in ("weights.safetensors", "pictures.txt"):
-        return (description := file.with_name("model.json")).is_file() and _has_signature(description)
+        return (description := file.with_name("model.json")).is_file() and _has_signature(description, signatures)
     if file.suffix.lower() == ".png":
         from feddg.evaluation.sheets import is_sheet
 
@@ -99,4 +104,4 @@ def _has_signature(file: Path) -> bool:
     with file.open("rb") as opened:
         start = opened.read(_SIGNATURE_BYTES)
     named = file.with_suffix(file.suffix.lower())
-    return any(named.match(name) and re.match(pattern, start, re.DOTALL) for name, pattern in _SIGNATURES.items())
+    return any(named.match(name) and re.match(pattern, start, re.DOTALL) for name, pattern in signatures.items())

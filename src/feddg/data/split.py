@@ -37,15 +37,15 @@ def make_split(dataset: Dataset, options: SplitOptions) -> Split:
     sides = _published_sides(dataset) if published else random_sides(dataset.items, options)
     for row, (item, side) in enumerate(zip(dataset.items, sides, strict=True)):
         split[item.domain][side].append(row)
-    for parts in split.values():
+    for by_side in split.values():
         # PACS's test list is the whole domain. Only VLCS's published folders keep a third part back.
-        parts["test"] = parts["test"] or sorted(parts["validation"] + (parts["train"] if published else []))
+        by_side["test"] = by_side["test"] or sorted(by_side["validation"] + (by_side["train"] if published else []))
     return split
 
 
 def scored_rows(split: Split, domain: str, options: SplitOptions) -> list[int]:
-    parts = split[domain]
-    return parts["test"] if options.score == "test" else sorted({row for rows in parts.values() for row in rows})
+    by_side = split[domain]
+    return by_side["test"] if options.score == "test" else sorted({row for rows in by_side.values() for row in rows})
 
 
 def write_split(path: Path, dataset: Dataset, split: Split) -> None:

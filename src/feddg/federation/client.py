@@ -16,9 +16,9 @@ from feddg.device import Device
 from feddg.errors import FedDGError
 from feddg.federation.batches import round_batches, round_steps
 from feddg.federation.graphs import ReplayedStep, Step, is_replayable, wants_graphs
-from feddg.federation.layout import Layout
 from feddg.federation.optimizers import learning_rate, optimizer_state, restore_optimizer
 from feddg.federation.options import Training
+from feddg.federation.roles import Roles
 from feddg.message import TERMS, Message
 from feddg.methods.base import TRAIN, VALIDATE, VALIDATION, WEIGHTS, Method, Pass, kind_of, overrides, read_singly
 from feddg.models.base import Backbone, BlockBackbone
@@ -35,7 +35,7 @@ _REPORTED_LOSSES = 4
 
 
 @dataclass(frozen=True)
-class Site:
+class ClientSetup:
     """What stays the same on a client from message to message."""
 
     name: str
@@ -43,7 +43,7 @@ class Site:
     validation: Examples
     # Clients in one process may share it: every exchange that uses it first loads the server's weights.
     model: Backbone
-    layout: Layout
+    roles: Roles
     classes: int
     make_methods: Callable[[], Sequence[Method]]
     training: Training
@@ -51,10 +51,10 @@ class Site:
     seed: int
 
 
-def respond(site: Site, state: Message, message: Message) -> tuple[Message, Message]:
-    client = LocalClient(site, state, message)
-    torch.manual_seed(derive_seed(site.seed, site.name, client.round, client.exchange))
-    _load_weights(site, message)
+def respond(setup: ClientSetup, state: Message, message: Message) -> tuple[Message, Message]:
+    client = LocalClient(setup, state, message)
+    torch.manual_seed(derive_seed(setup.seed, setup.name, client.round, client.exchange))
+    _load_weights(setup, message)
     if kind_of(client.exchange) == TRAIN:
         client.fit()
     elif kind_of(client.exchange) == VALIDATE:
@@ -68,14 +68,14 @@ def respond(site: Site, state: Message, message: Message) -> tuple[Message, Mess
     return client.state, client.reply
 
 
-def _load_weights(site: Site, message: Message) -> None:
+def _load_weights(setup: ClientSetup, message: Message) -> None:
     """Methods then find the whole model in the message, frozen tensors included."""
-    if message.meta.get("frozen", site.layout.frozen_hash) != site.layout.frozen_hash:
-        raise FedDGError(f"the frozen weights of client {site.name} are not the server's")
+    if message.meta.get("frozen", setup.roles.frozen_hash) != setup.roles.frozen_hash:
+        raise FedDGError(f"the frozen weights of client {setup.name} are not the server's")
     if (sent := message.get(WEIGHTS)) or "frozen" in message.meta:
-        weights = site.layout.with_frozen(sent)
+        weights = setup.roles.with_frozen(sent)
         message.tensors.update({f"{WEIGHTS}/{name}": tensor for name, tensor in weights.items()})
-        site.model.load_state_dict(weights)
+        setup.model.load_state_dict(weights)
 
 
 class LocalClient:
@@ -83,26 +83,26 @@ class LocalClient:
 
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, site: Site, state: Message, message: Message) -> None:
-        self._site = site
-        self.name, self.device, self.classes = site.name, site.device, site.classes
-        self.train, self.validation = site.train, site.validation
-        self.model = site.model
+    def __init__(self, setup: ClientSetup, state: Message, message: Message) -> None:
+        self._setup = setup
+        self.name, self.device, self.classes = setup.name, setup.device, setup.classes
+        self.train, self.validation = setup.train, setup.validation
+        self.model = setup.model
         self.state, self.message, self.reply = state, message, Message()
         self.exchange: str = message.meta["exchange"]
         self.round: int = message.meta["round"]
         self.phase: str = message.meta["phase"]
-        self.methods = site.make_methods()
+        self.methods = setup.make_methods()
         self.steps = 0
         self._streams: dict[str, np.random.Generator] = {}
 
     def random(self, purpose: str) -> np.random.Generator:
         if purpose not in self._streams:
-            self._streams[purpose] = generator(self._site.seed, self.name, self.round, self.exchange, purpose)
+            self._streams[purpose] = generator(self._setup.seed, self.name, self.round, self.exchange, purpose)
         return self._streams[purpose]
 
     def batches(self, purpose: str) -> Iterator[Batch]:
-        training = self._site.training
+        training = self._setup.training
         for positions in round_batches(len(self.train), training, self.random(f"{purpose} order")):
             batch = self.train.load(positions, self.device.where)
             yield batch.with_images(augment(batch.images, training.augment, self.random(f"{purpose} augmentation")))
@@ -117,7 +117,7 @@ class LocalClient:
             self.reply.meta.update(_counts(summary))
 
     def fit(self) -> None:
-        options, meta = self._site.training.optimizer, self.message.meta
+        options, meta = self._setup.training.optimizer, self.message.meta
         rate = partial(learning_rate, options, meta["phase_round"] - 1, meta["phase_rounds"])
         self._restore_optimizer(rate())
         for method in self.methods:
@@ -129,7 +129,7 @@ class LocalClient:
         steady = options.name in ("sgd", "lion") and not warming
         if steady and wants_graphs(self.device.where) and is_replayable(self.model, self.methods):
             descend = ReplayedStep(descend, self.device.where)
-        steps, each = effort * round_steps(len(self.train), self._site.training), []
+        steps, each = effort * round_steps(len(self.train), self._setup.training), []
         try:
             for batch in (batch for _ in range(effort) for batch in self.batches("train")):
                 for group in self.optimizer.param_groups if warming else ():
@@ -156,10 +156,10 @@ class LocalClient:
         for name in tensors:
             del self.state.tensors[f"{_OPTIMIZER}/{name}"]
         state = (tensors, kept["counters"]) if kept.get("phase") == self.phase else ({}, {})
-        self.optimizer = restore_optimizer(self.model, self._site.training.optimizer, rate, *state)
+        self.optimizer = restore_optimizer(self.model, self._setup.training.optimizer, rate, *state)
 
     def _keep_optimizer(self) -> None:
-        if self._site.training.optimizer.keep_state and not self.message.meta.get("last"):
+        if self._setup.training.optimizer.keep_state and not self.message.meta.get("last"):
             tensors, counters = optimizer_state(self.model, self.optimizer)
             for name, tensor in tensors.items():
                 # Momentum fades within some steps, so 16 bits carry it over a round's end, in half the disk.
@@ -168,17 +168,17 @@ class LocalClient:
 
     def _send_weights(self) -> None:
         """As terms of the mean, but for those that a method reads client by client."""
-        layout, singly = self._site.layout, read_singly(self.methods)
+        roles, singly = self._setup.roles, read_singly(self.methods)
         share = float(next(method for method in self.methods if method.aggregates).weight_in_mean(self))
-        weights = layout.without_frozen(self.model.state_dict())
+        weights = roles.without_frozen(self.model.state_dict())
         self.reply.put(WEIGHTS, {n: weights.pop(n) for n in list(weights) if f"{WEIGHTS}/{n}".startswith(singly)})
-        self.reply.tensors.update({f"{TERMS}/{WEIGHTS}/{n}": t for n, t in layout.terms(weights, share).items()})
+        self.reply.tensors.update({f"{TERMS}/{WEIGHTS}/{n}": t for n, t in roles.terms(weights, share).items()})
         self.reply.put_terms(SHARE, {WEIGHTS: torch.tensor(share, dtype=torch.float64)})
 
     def _enter_training(self) -> None:
         self.model.train()
         for layer in self.model.modules():
-            if self._site.training.freeze_batch_norm and isinstance(layer, nn.BatchNorm2d):
+            if self._setup.training.freeze_batch_norm and isinstance(layer, nn.BatchNorm2d):
                 layer.eval()
         if restylers := [method for method in self.methods if overrides(method, "restyle")]:
             self.model.restyle = partial(self._restyle, restylers)

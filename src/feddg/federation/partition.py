@@ -12,20 +12,20 @@ _SIDES = ("train", "validation")
 
 def partition(sources: Split, labels: np.ndarray, options: ClientOptions, seed: int) -> Split:
     """Client -> train or validation -> rows. Every row of `sources` goes to exactly one client."""
-    if not any(parts["validation"] for parts in sources.values()):
+    if not any(by_side["validation"] for by_side in sources.values()):
         raise FedDGError("no source domain has an image to validate on: some class needs two different images")
     if options.pooled:
-        return {"pooled": {side: [row for parts in sources.values() for row in parts[side]] for side in _SIDES}}
+        return {"pooled": {side: [row for by_side in sources.values() for row in by_side[side]] for side in _SIDES}}
     clients: Split = {}
-    for domain, parts in _mixed(sources, options.mixing, seed).items():
-        if len(parts["train"]) < options.per_domain:
+    for domain, by_side in _mixed(sources, options.mixing, seed).items():
+        if len(by_side["train"]) < options.per_domain:
             raise FedDGError(
-                f"{domain} has {len(parts['train'])} images to train on, too few for {options.per_domain} clients"
+                f"{domain} has {len(by_side['train'])} images to train on, too few for {options.per_domain} clients"
             )
         names = (
             [f"{domain}/{number:03}" for number in range(options.per_domain)] if options.per_domain > 1 else [domain]
         )
-        dealt = {side: _deal(parts[side], labels, options, seed, domain) for side in _SIDES}
+        dealt = {side: _deal(by_side[side], labels, options, seed, domain) for side in _SIDES}
         # A skewed draw may leave a client nothing to train on. It gets one image from the largest.
         for rows in dealt["train"]:
             if not rows:
@@ -39,7 +39,9 @@ def _mixed(sources: Split, mixing: float, seed: int) -> Split:
     mixed: Split = {domain: {} for domain in sources}
     for side in _SIDES:
         random = generator(seed, "mixing", side)
-        shuffled = {domain: random.permutation(parts[side]).astype(int).tolist() for domain, parts in sources.items()}
+        shuffled = {
+            domain: random.permutation(by_side[side]).astype(int).tolist() for domain, by_side in sources.items()
+        }
         given = {domain: round(mixing * len(rows)) for domain, rows in shuffled.items()}
         pool = [row for domain, rows in shuffled.items() for row in rows[: given[domain]]]
         random.shuffle(pool)

@@ -6,8 +6,8 @@ from typing import Any
 
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.layout import Layout, Weights
 from feddg.federation.options import Training
+from feddg.federation.roles import Roles, Weights
 from feddg.federation.runtime import Runtime
 from feddg.federation.server import LoopServer
 from feddg.message import Message
@@ -27,7 +27,7 @@ class Trained:
 
 def train_rounds(
     initial: Weights,
-    layout: Layout,
+    roles: Roles,
     methods: Sequence[Method],
     runtime: Runtime,
     training: Training,
@@ -40,8 +40,8 @@ def train_rounds(
     """Go on from `checkpoint`. What `observer` makes of each round's weights is recorded, and never read."""
     schedule = make_schedule(methods, training)
     curve: list[dict[str, Any]] = checkpoint.progress.get("curve", [])
-    server = LoopServer(layout, methods, runtime, training, checkpoint, seed)
-    server.weights = layout.with_frozen(checkpoint.get("weights").tensors) if curve else initial
+    server = LoopServer(roles, methods, runtime, training, checkpoint, seed)
+    server.weights = roles.with_frozen(checkpoint.get("weights").tensors) if curve else initial
     with progress(None, label, total=len(schedule), initial=len(curve), unit="round") as bar:
         while len(curve) < len(schedule):
             point = server.run_round(schedule, len(curve))
@@ -50,7 +50,7 @@ def train_rounds(
                 bar.set_postfix(source_val=f"{point['source_val']:.1f}", refresh=False)
                 if observer:
                     point["held_out"] = observer(server.weights)
-            checkpoint.put("weights", Message(layout.without_frozen(server.weights)))
+            checkpoint.put("weights", Message(roles.without_frozen(server.weights)))
             if select_round(curve, training.select_by) == point["round"]:
                 checkpoint.adopt("selected", checkpoint.file_of("weights"))
             checkpoint.put("server", server.state)
@@ -58,7 +58,7 @@ def train_rounds(
                 before_commit(point["round"])
             checkpoint.commit({"curve": curve})
             bar.update()
-    selected = layout.with_frozen(checkpoint.get("selected").tensors)
+    selected = roles.with_frozen(checkpoint.get("selected").tensors)
     return Trained(selected, server.weights, select_round(curve, training.select_by), curve)
 
 

@@ -5,7 +5,7 @@ from itertools import starmap
 from typing import Protocol
 
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.client import Site, respond
+from feddg.federation.client import ClientSetup, respond
 from feddg.forks import Forks
 from feddg.message import Message
 from feddg.methods.base import VALIDATE, kind_of
@@ -30,11 +30,11 @@ class Runtime(Protocol):
 class Local:
     """Clients take turns in `processes`, with their state on disk between turns, so memory does not grow with them."""
 
-    def __init__(self, sites: Sequence[Site], checkpoint: Checkpoint, processes: int = 1) -> None:
-        self._sites = {site.name: site for site in sites}
+    def __init__(self, setups: Sequence[ClientSetup], checkpoint: Checkpoint, processes: int = 1) -> None:
+        self._setups = {setup.name: setup for setup in setups}
         self._checkpoint = checkpoint
         self._forks = Forks(processes, self._turn) if processes > 1 else None
-        self.clients = sorted(self._sites)
+        self.clients = sorted(self._setups)
 
     def __enter__(self) -> "Local":
         return self
@@ -57,6 +57,6 @@ class Local:
     def _turn(self, client: str, message: Message, before: str | None, after: str) -> tuple[str | None, Message]:
         """From the file of the client's state, to the file of its next and its reply."""
         if not changes_state(message):
-            return before, respond(self._sites[client], Message(), message)[1]
-        state, reply = respond(self._sites[client], self._checkpoint.read(before), message)
+            return before, respond(self._setups[client], Message(), message)[1]
+        state, reply = respond(self._setups[client], self._checkpoint.read(before), message)
         return self._checkpoint.write(after, state), reply

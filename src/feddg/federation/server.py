@@ -10,8 +10,8 @@ from torch import Tensor
 
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import SHARE, SUMMARY
-from feddg.federation.layout import Layout, Weights
 from feddg.federation.options import Training
+from feddg.federation.roles import Roles, Weights
 from feddg.federation.runtime import Runtime
 from feddg.message import TERMS, Message
 from feddg.methods.base import TRAIN, VALIDATE, WEIGHTS, Method, Round, kind_of, read_singly
@@ -19,10 +19,12 @@ from feddg.scores import Summary, merit
 from feddg.seeds import generator
 
 
-def put_weights(message: Message, weights: Weights, layout: Layout) -> None:
-    message.put(WEIGHTS, layout.without_frozen(weights))
-    if layout.frozen:
-        message.meta["frozen"] = layout.frozen_hash
+def withhold_frozen(message: Message, roles: Roles) -> None:
+    """Of the weights in a message. Their hash takes their place."""
+    weights = message.get(WEIGHTS)
+    for name in weights.keys() - roles.without_frozen(weights).keys():
+        del message.tensors[f"{WEIGHTS}/{name}"]
+        message.meta["frozen"] = roles.frozen_hash
 
 
 class LoopServer:
@@ -37,17 +39,17 @@ class LoopServer:
 
     def __init__(
         self,
-        layout: Layout,
+        roles: Roles,
         methods: Sequence[Method],
         runtime: Runtime,
         training: Training,
         checkpoint: Checkpoint,
         seed: int,
     ) -> None:
-        self._layout, self._methods, self._runtime = layout, methods, runtime
+        self._roles, self._methods, self._runtime = roles, methods, runtime
         self._training, self._checkpoint, self._seed = training, checkpoint, seed
         self._sums = Message()
-        self.clients, self.parameters = runtime.clients, layout.parameters
+        self.clients, self.parameters = runtime.clients, roles.parameters
         self.state = checkpoint.get("server")
         self.mean: Weights = {}
         self.validation: dict[str, float] = {}
@@ -96,9 +98,10 @@ class LoopServer:
             where = {"round": self.round, "phase": self.phase, "phase_round": self.phase_round}
             message = Message(meta={"exchange": exchange, **where, "phase_rounds": self.phase_rounds, **meta})
             if kind in (TRAIN, VALIDATE):
-                put_weights(message, self.weights, self._layout)
+                message.put(WEIGHTS, self.weights)
             for method in self._methods:
                 method.send(self, exchange, client, message)
+            withhold_frozen(message, self._roles)
             point["down"][kind] += message.size()
             return message
 
@@ -127,9 +130,9 @@ class LoopServer:
         self._add(reply.get(TERMS))
         if kind == TRAIN:
             singles, share = rest.get(WEIGHTS), float(reply.tensors[f"{TERMS}/{SHARE}/{WEIGHTS}"])
-            self._add({f"{WEIGHTS}/{name}": term for name, term in self._layout.terms(singles, share).items()})
+            self._add({f"{WEIGHTS}/{name}": term for name, term in self._roles.terms(singles, share).items()})
             if singly := read_singly(self._methods):
-                whole = {f"{WEIGHTS}/{name}": tensor for name, tensor in self._layout.with_frozen(singles).items()}
+                whole = {f"{WEIGHTS}/{name}": tensor for name, tensor in self._roles.with_frozen(singles).items()}
                 rest.tensors.update({name: tensor for name, tensor in whole.items() if name.startswith(singly)})
         return rest
 
@@ -141,7 +144,7 @@ class LoopServer:
                 self._sums.tensors[name] = term
 
     def _after_training(self, answers: list[dict[str, Any]], point: dict[str, Any]) -> None:
-        self.mean = self._layout.mean(self.sums(WEIGHTS), float(self.sums(SHARE)[WEIGHTS]))
+        self.mean = self._roles.mean(self.sums(WEIGHTS), float(self.sums(SHARE)[WEIGHTS]))
         losses, steps = ([answer[key] for answer in answers] for key in ("loss", "steps"))
         # A round may train more than once.
         losses, steps = [*losses, point.get("loss", 0)], [*steps, point.get("steps", 0)]

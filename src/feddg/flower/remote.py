@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.layout import Layout
+from feddg.federation.roles import Roles
 from feddg.federation.runtime import MessageFor, Replies, changes_state
 from feddg.flower.replies import flaw
 from feddg.flower.site import ENVELOPE, REFUSED
@@ -98,9 +98,9 @@ class Sites:
 class Remote:
     """The round loop's `Runtime`. How many states each site has saved is committed with the server's checkpoint."""
 
-    def __init__(self, sites: Sites, clients: Sequence[str], layout: Layout, checkpoint: Checkpoint, seed: int) -> None:
+    def __init__(self, sites: Sites, clients: Sequence[str], roles: Roles, checkpoint: Checkpoint, seed: int) -> None:
         self.clients = sorted(clients)
-        self._sites, self._layout, self._checkpoint, self._seed = sites, layout, checkpoint, seed
+        self._sites, self._roles, self._checkpoint, self._seed = sites, roles, checkpoint, seed
         self._counts: dict[str, int] = dict.fromkeys(clients, 0) | checkpoint.get(_COUNTS).meta
         self._committed, self._round = dict(self._counts), 0
 
@@ -117,7 +117,7 @@ class Remote:
             )
             for site, message in plain.items()
         }
-        check = partial(flaw, exchange=exchange, layout=self._layout, classes=len(self._sites.study.labels), earlier={})
+        check = partial(flaw, exchange=exchange, roles=self._roles, classes=len(self._sites.study.labels), earlier={})
         quorum = None if everyone else self._sites.study.quorum
         when = f"in round {self._round} ({exchange})"
         for site, reply in self._sites.ask(messages, when, quorum, check):

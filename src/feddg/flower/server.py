@@ -12,9 +12,9 @@ from feddg.device import Device
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import SUMMARY
-from feddg.federation.layout import Layout, Weights
+from feddg.federation.roles import Roles, Weights
 from feddg.federation.rounds import train_rounds
-from feddg.federation.server import put_weights
+from feddg.federation.server import withhold_frozen
 from feddg.files import digest, write_file, write_json
 from feddg.flower.remote import Post, Remote, Sites
 from feddg.flower.replies import flaw
@@ -72,21 +72,22 @@ def _train(
     _check_sources(sites, settings, sources)
     first, checkpoint = sites.facts[sources[0]], Checkpoint(store.unfinished)
     model = initial_model(settings, len(study.labels), first["parts_width"], seed)
-    layout = Layout(model, freeze_batch_norm=settings.freeze_batch_norm)
+    roles = Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
 
     def score(weights: Weights) -> Summary:
         message, site = Message(meta={"exchange": VALIDATE, "round": 0, "phase": "held out"}), str(held_out)
-        put_weights(message, weights, layout)
-        check = partial(flaw, exchange=VALIDATE, layout=layout, classes=len(study.labels), earlier={})
+        message.put("weights", weights)
+        withhold_frozen(message, roles)
+        check = partial(flaw, exchange=VALIDATE, roles=roles, classes=len(study.labels), earlier={})
         asked = {site: sites.addressed(site, message, task="score", seed=seed)}
         ((_, reply),) = sites.ask(asked, "while scoring", check=check)
         return Summary.from_arrays(reply.get(f"{TERMS}/{SUMMARY}"))
 
     trained = train_rounds(
         dict(model.state_dict()),
-        layout,
+        roles,
         settings.make_methods(),
-        Remote(sites, sources, layout, checkpoint, seed),
+        Remote(sites, sources, roles, checkpoint, seed),
         settings,
         checkpoint,
         seed,

@@ -14,8 +14,8 @@ from feddg.data.scan import Listing
 from feddg.data.split import make_split, scored_rows
 from feddg.device import keep_freed_memory, select_device
 from feddg.errors import FedDGError
-from feddg.federation.client import Site, respond
-from feddg.federation.layout import Layout
+from feddg.federation.client import ClientSetup, respond
+from feddg.federation.roles import Roles
 from feddg.files import digest, work_directory, write_file
 from feddg.flower.study import Study, read_study
 from feddg.message import Damaged, Message, read_saved, saved
@@ -75,33 +75,33 @@ def _answer(folder: Path, message: Message) -> Message:
     # Frozen weights do not travel, so the site needs its own.
     classes, seed, pretrained = len(study.labels), envelope["seed"], "frozen" in message.meta
     model = initial_model(settings, classes, inputs.parts_width, seed, pretrained=pretrained).to(device.where)
-    layout = Layout(model, freeze_batch_norm=settings.freeze_batch_norm)
+    roles = Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
     message.tensors = {name: tensor.to(device.where) for name, tensor in message.tensors.items()}
     scores = envelope["task"] == "score"
     scored = scored_rows(split, dataset.name, settings.split) if scores else rows["validation"]
     sides = inputs.examples([] if scores else rows["train"]), inputs.examples(scored, parts=bool(model.regions))
-    site = Site(dataset.name, *sides, model, layout, classes, settings.make_methods, settings, device, seed)
+    setup = ClientSetup(dataset.name, *sides, model, roles, classes, settings.make_methods, settings, device, seed)
     if scores:
-        return _respond(site, Message(), message)[1]
-    return _exchange(site, folder / ".work/states" / digest(envelope["run"])[:24], envelope, message)
+        return _respond(setup, Message(), message)[1]
+    return _exchange(setup, folder / ".work/states" / digest(envelope["run"])[:24], envelope, message)
 
 
-def _respond(site: Site, state: Message, message: Message) -> tuple[Message, Message]:
+def _respond(setup: ClientSetup, state: Message, message: Message) -> tuple[Message, Message]:
     try:
-        return respond(site, state, message)
+        return respond(setup, state, message)
     except FedDGError as error:
         raise Refusal(str(error)) from error
 
 
-def _exchange(site: Site, states: Path, envelope: dict[str, Any], message: Message) -> Message:
+def _exchange(setup: ClientSetup, states: Path, envelope: dict[str, Any], message: Message) -> Message:
     """States are numbered, and the server says which to start from. So a message may come twice, or a round again."""
     number, state = envelope["state"], Message()
     if number:
         try:
-            state = read_saved(states / f"{number:d}.state", site.device.where)
+            state = read_saved(states / f"{number:d}.state", setup.device.where)
         except (FileNotFoundError, Damaged) as error:
             raise Refusal("its state of this run is lost or damaged: restore it, or use another --out") from error
-    state, reply = _respond(site, state, message)
+    state, reply = _respond(setup, state, message)
     if number is not None:
         write_file(states / f"{number + 1:d}.state", saved(state))
     for path in states.glob("*.state"):

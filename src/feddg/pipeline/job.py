@@ -19,9 +19,9 @@ from feddg.data.split import Split, scored_rows
 from feddg.device import Device, keep_freed_memory, select_device
 from feddg.errors import FedDGError, naming_lack_of_memory
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.client import Site
-from feddg.federation.layout import Layout, Weights
+from feddg.federation.client import ClientSetup
 from feddg.federation.partition import partition
+from feddg.federation.roles import Roles, Weights
 from feddg.federation.rounds import train_rounds
 from feddg.federation.runtime import Local
 from feddg.files import building, digest, is_intact, read_json, seal, write_file, write_json
@@ -154,7 +154,8 @@ def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int],
 
 def settings_key(settings: Settings) -> str:
     """Of the settings, and of the pretrained weights, code and libraries that they bring in."""
-    return digest(settings.hash(), settings.oracle, pretrained_digests(settings), code_hash(settings), versions())
+    weights = list(pretrained_digests(settings).values())
+    return digest(settings.hash(), settings.oracle, weights, code_hash(settings), versions())
 
 
 def initial_model(
@@ -170,19 +171,19 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
     inputs = Inputs(job.dataset, settings, device, store.work)
     parts_width = inputs.parts_width
     model = initial_model(settings, len(job.dataset.classes), parts_width, job.seed).to(device.where)
-    layout = Layout(model, freeze_batch_norm=settings.freeze_batch_norm)
+    roles = Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
     target = inputs.examples(rows, parts=bool(model.regions))
     predict = partial(_predict, model, target, device, cores)
 
     def oracle(weights: Weights) -> float:
         return float(100 * (target.labels == predict(weights).argmax(axis=1)).mean())
 
-    sites = _sites(job, inputs, model, layout, device)
+    setups = _setups(job, inputs, model, roles, device)
     checkpoint = Checkpoint(store.unfinished, device.where)
-    with Local(sites, checkpoint, client_processes(len(sites), cores)) as runtime:
+    with Local(setups, checkpoint, client_processes(len(setups), cores)) as runtime:
         trained = train_rounds(
             {name: tensor.clone() for name, tensor in model.state_dict().items()},
-            layout,
+            roles,
             settings.make_methods(),
             runtime,
             settings,
@@ -199,7 +200,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
         "decoding": job.dataset.decoding,
         "classes": job.dataset.classes,
         "sources": list(job.sources),
-        "clients": len(sites),
+        "clients": len(setups),
         "parts_width": parts_width,
         "images": {},
     }
@@ -227,18 +228,18 @@ def client_processes(clients: int, cores: int) -> int:
     return clients if 1 < cores < clients < 2 * cores and clients <= most_processes() else min(clients, cores)
 
 
-def _sites(job: Job, inputs: Inputs, model: Backbone, layout: Layout, device: Device) -> list[Site]:
+def _setups(job: Job, inputs: Inputs, model: Backbone, roles: Roles, device: Device) -> list[ClientSetup]:
     settings, clients = job.settings, job.clients
     for name, kind in settings.method_types.items():
         if kind.federated_only and len(clients) == 1:
             raise FedDGError(f"{name} needs several clients, and one source domain gives one: set clients.per_domain")
     return [
-        Site(
+        ClientSetup(
             name,
             inputs.examples(rows["train"]),
             inputs.examples(rows["validation"], parts=bool(model.regions)),
             model,
-            layout,
+            roles,
             len(job.dataset.classes),
             settings.make_methods,
             settings,

@@ -18,6 +18,7 @@ from feddg.params import DRAWN_GROUPS, Params, Profile, lookup
 from feddg.pipeline.code import code_hash, method_version
 from feddg.pipeline.inputs import image_sizes
 from feddg.pipeline.job import Job
+from feddg.weights.hub import weights_digest
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class Task:
     caveat: str
 
     def describe(self) -> dict[str, Any]:
+        weights = self.settings.backbone_type.weights(self.settings.backbone_options)
         return {
+            # A file of the user's own may change under its name.
+            "weights": [weights_digest(name) for name in weights if name.endswith(".safetensors")],
             "settings": self.settings.model_dump(mode="json"),
             "code": code_hash(self.settings),
             "held_out": self.held_out,

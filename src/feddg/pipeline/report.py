@@ -49,7 +49,7 @@ def write_profile_report(folder: Path, plan: dict[str, Any], series: Sequence[Se
 def write_run_report(folder: Path, dataset: str, current: Current, *, published: bool, models_of: str = "") -> None:
     """Of all the records in `folder`. With `published`, the papers' tables that they have a row in are added."""
     series = group_records(read_records(folder / "records"), current)
-    papers = [table for table in paper_tables(series) if published and any(grid.measured for grid in table.grids)]
+    papers = [table for table in paper_tables(series) if published and any(panel.measured for panel in table.panels)]
     write_metrics(folder, series)
     tables = [*summary_tables(series), *papers]
     write_report(folder, f"feddg on {dataset}", tables, series, partial(find_figure, folder), models_of)

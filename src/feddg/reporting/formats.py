@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from feddg.evaluation.records import record_name
 from feddg.files import csv_text
 from feddg.progress import aligned
-from feddg.reporting.grid import Cell, Grid, Table
+from feddg.reporting.panels import Cell, Panel, Table
 from feddg.reporting.series import Series, image_size, main_rounds
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -30,39 +30,39 @@ def markdown(tables: Sequence[Table]) -> str:
     blocks = []
     for table in tables:
         blocks += [f"## {markdown_text(table.title)}", markdown_text(table.note)]
-        for grid in table.grids:
-            rows = [list(map(Cell, grid.headings)), *grid.rows]
+        for panel in table.panels:
+            rows = [list(map(Cell, panel.headings)), *panel.rows]
             texts = [[f"**{markdown_text(c.text)}**" if c.bold else markdown_text(c.text) for c in row] for row in rows]
             widths = [max(3, *map(len, column)) for column in zip(*texts, strict=True)]
             texts.insert(1, ["-" * width for width in widths])
             lines = [" | ".join(map(str.ljust, row, widths)) for row in texts]
-            blocks += [f"### {markdown_text(grid.dataset)}"] * (len(table.grids) > 1)
+            blocks += [f"### {markdown_text(panel.dataset)}"] * (len(table.panels) > 1)
             blocks.append("\n".join(f"| {line} |" for line in lines))
-            blocks.append("\n".join(f"{n}. {markdown_text(note)}" for n, note in enumerate(grid.footnotes, start=1)))
+            blocks.append("\n".join(f"{n}. {markdown_text(note)}" for n, note in enumerate(panel.footnotes, start=1)))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def plain_text(table: Table) -> str:
     """For a terminal."""
     lines = [table.title, ""]
-    for grid in table.grids:
-        rows = [grid.headings, *([cell.text for cell in row] for row in grid.rows)]
-        lines += [*aligned(rows), "", *(f"{number}. {note}" for number, note in enumerate(grid.footnotes, start=1))]
+    for panel in table.panels:
+        rows = [panel.headings, *([cell.text for cell in row] for row in panel.rows)]
+        lines += [*aligned(rows), "", *(f"{number}. {note}" for number, note in enumerate(panel.footnotes, start=1))]
     return "\n".join([*lines, table.note])
 
 
 def latex(table: Table) -> str:
     """It needs the packages booktabs and adjustbox."""
     lines = []
-    for grid in table.grids:
-        title = f"{table.title} ({grid.dataset})" if len(table.grids) > 1 else table.title
-        notes = [table.note, *(f"({number}) {note}." for number, note in enumerate(grid.footnotes, start=1))]
+    for panel in table.panels:
+        title = f"{table.title} ({panel.dataset})" if len(table.panels) > 1 else table.title
+        notes = [table.note, *(f"({number}) {note}." for number, note in enumerate(panel.footnotes, start=1))]
         lines += [
             r"\begin{table*}",
             r"\centering",
             rf"\caption{{{_latex_text(title)}}}",
             r"\begin{adjustbox}{max width=\linewidth}",
-            *_tabular(grid),
+            *_tabular(panel),
             r"\end{adjustbox}",
             rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_latex_text(' '.join(notes))}}}",
             r"\end{table*}",
@@ -75,15 +75,15 @@ def tables_csv(tables: Sequence[Table]) -> str:
     """A line per cell, since the tables differ in their columns."""
     rows: list[Sequence[object]] = [("table", "dataset", "method", "kind", "column", "value")]
     for table in tables:
-        for grid in table.grids:
-            for label, *cells in grid.rows:
-                for (group, heading), cell in zip(grid.columns[1:], cells, strict=True):
+        for panel in table.panels:
+            for label, *cells in panel.rows:
+                for (group, heading), cell in zip(panel.columns[1:], cells, strict=True):
                     text = cell.text
                     if cell is cells[-1] and text[0].isdigit():
-                        text = "; ".join(grid.footnotes[int(number) - 1] for number in text.split(", "))
-                    rows += [(table.name, grid.dataset, label.text, group.lower() or "measured", heading, text)] * bool(
-                        text
-                    )
+                        text = "; ".join(panel.footnotes[int(number) - 1] for number in text.split(", "))
+                    rows += [
+                        (table.name, panel.dataset, label.text, group.lower() or "measured", heading, text)
+                    ] * bool(text)
     return csv_text(rows)
 
 
@@ -103,20 +103,20 @@ def results_csv(series: Sequence[Series]) -> str:
     return csv_text(rows)
 
 
-def _tabular(grid: Grid) -> list[str]:
+def _tabular(panel: Panel) -> list[str]:
     def line(cells: Sequence[Cell]) -> str:
         return (
             " & ".join(rf"\textbf{{{_latex_text(c.text)}}}" if c.bold else _latex_text(c.text) for c in cells) + r" \\"
         )
 
-    groups = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{group}}}" for group, count in grid.spans) + r" \\"
+    groups = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{group}}}" for group, count in panel.spans) + r" \\"
     return [
-        rf"\begin{{tabular}}{{l{'r' * (len(grid.columns) - 2)}l}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(panel.columns) - 2)}l}}",
         r"\toprule",
-        *[groups] * (len(grid.spans) > 1),
-        line([Cell(heading) for _, heading in grid.columns]),
+        *[groups] * (len(panel.spans) > 1),
+        line([Cell(heading) for _, heading in panel.columns]),
         r"\midrule",
-        *map(line, grid.rows),
+        *map(line, panel.rows),
         r"\bottomrule",
         r"\end{tabular}",
     ]

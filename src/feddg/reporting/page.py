@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from feddg.evaluation.records import Record, record_name
 from feddg.reporting import plots
-from feddg.reporting.grid import Table
+from feddg.reporting.panels import Table
 from feddg.reporting.series import Series
 
 # A run's figure by kind, `gradcam` or `islands`, if there is one that may be shown.
@@ -47,7 +47,7 @@ def render_page(
         lstrip_blocks=True,
     )
     datasets = {each.dataset: [other for other in series if other.dataset == each.dataset] for each in series}
-    measured = [table for table in tables if any(grid.measured for grid in table.grids)]
+    measured = [table for table in tables if any(panel.measured for panel in table.panels)]
     return environment.get_template("page.html").render(
         title=title,
         caveats=list(dict.fromkeys(filter(None, (each.first["caveat"] for each in series)))),

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from feddg import params
 from feddg.evaluation.records import file_safe
-from feddg.reporting.grid import Cell, Grid, Table
+from feddg.reporting.panels import Cell, Panel, Table
 from feddg.reporting.published import PublishedTable, at_paper_setting, published_tables
 from feddg.reporting.series import Measure, Series, accuracy, find_series
 from feddg.reporting.statistics import MISSING, mean_text, paired_text, signed
@@ -41,9 +41,9 @@ def summary_tables(series: Sequence[Series]) -> list[Table]:
         rows = [
             Row(each.name if each.is_current else each.label, each.name) for each in series if each.dataset == dataset
         ]
-        grid = _grid(dataset, _own_columns(series, dataset), rows, series, Extras(diagnostics=True))
+        panel = _panel(dataset, _own_columns(series, dataset), rows, series, Extras(diagnostics=True))
         note = f"{_RULE} Source val., Last round and MB sent (both ways) are means over a row's runs."
-        tables.append(Table(f"summary_{file_safe(dataset)}", f"All runs on {dataset}", note, [grid]))
+        tables.append(Table(f"summary_{file_safe(dataset)}", f"All runs on {dataset}", note, [panel]))
     return tables
 
 
@@ -59,17 +59,17 @@ def own_tables(series: Sequence[Series], specifications: Mapping[str, params.Tab
         rows = [Row(label, experiment) for label, experiment in labelled.items()]
         extras = Extras(table.oracle, table.parameters)
         datasets = [table.dataset] if table.dataset else list(dict.fromkeys(each.dataset for each in series))
-        grids = [_grid(dataset, _own_columns(series, dataset), rows, series, extras) for dataset in datasets]
-        tables.append(Table(file_safe(name), table.title, f"{_RULE} {_ORACLE}" if table.oracle else _RULE, grids))
+        panels = [_panel(dataset, _own_columns(series, dataset), rows, series, extras) for dataset in datasets]
+        tables.append(Table(file_safe(name), table.title, f"{_RULE} {_ORACLE}" if table.oracle else _RULE, panels))
     return tables
 
 
 def _paper_table(table: PublishedTable, series: Sequence[Series]) -> Table:
-    grids = []
+    panels = []
     for dataset, columns in table.columns.items():
         rows = [Row(row.label, row.experiment, row.values[dataset]) for row in table.rows]
-        grids.append(_grid(dataset, columns, rows, series, Extras(table.oracle, table.parameters)))
-    return Table(table.name, table.title, " ".join(filter(None, [table.note, _RULE, _ORACLE * table.oracle])), grids)
+        panels.append(_panel(dataset, columns, rows, series, Extras(table.oracle, table.parameters)))
+    return Table(table.name, table.title, " ".join(filter(None, [table.note, _RULE, _ORACLE * table.oracle])), panels)
 
 
 def _own_columns(series: Sequence[Series], dataset: str) -> dict[str, str]:
@@ -78,7 +78,7 @@ def _own_columns(series: Sequence[Series], dataset: str) -> dict[str, str]:
     }
 
 
-def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequence[Series], extras: Extras) -> Grid:
+def _panel(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequence[Series], extras: Extras) -> Panel:
     candidates = [each for each in series if each.dataset == dataset]
     matches = [find_series(row.experiment, candidates) if row.experiment else [] for row in rows]
     shown = [match[0] for match in matches if len(match) == 1]
@@ -88,21 +88,21 @@ def _grid(dataset: str, columns: dict[str, str], rows: list[Row], series: Sequen
     fact_names = list(dict.fromkeys(name for row in facts.values() for name in row))
     groups = (["Published"] if has_published else []) + (["Measured" if has_published else ""] if shown else [])
     headings = [(group, heading) for group in groups for heading in (*columns, "Avg")]
-    grid = Grid(dataset, [("", "Method"), *headings, *(("", name) for name in fact_names), ("", "Notes")])
+    panel = Panel(dataset, [("", "Method"), *headings, *(("", name) for name in fact_names), ("", "Notes")])
     winners = _winners(shown)
     for row, match in zip(rows, matches, strict=True):
         start = [Cell(_row_label(row, match)), *map(Cell, row.published)]
         if len(match) != 1:
-            grid.rows.append([*start, *[Cell("")] * (len(grid.columns) - len(start) - 1), Cell(_status(row, match))])
+            panel.rows.append([*start, *[Cell("")] * (len(panel.columns) - len(start) - 1), Cell(_status(row, match))])
             continue
         (found,) = match
         cells = _measured(found, domains, accuracy, bold=found.name in winners)
-        cited = Cell(grid.cite(_notes(found, has_published)))
-        grid.rows.append([*start, *cells, *(Cell(facts[found.name].get(name, MISSING)) for name in fact_names), cited])
+        cited = Cell(panel.cite(_notes(found, has_published)))
+        panel.rows.append([*start, *cells, *(Cell(facts[found.name].get(name, MISSING)) for name in fact_names), cited])
         for label, line in _further_lines(found, row, domains, extras).items():
             before = [Cell(f"{row.label}, {label}"), *[Cell("")] * len(row.published)]
-            grid.rows.append([*before, *line, *[Cell("")] * len(fact_names), cited])
-    return grid
+            panel.rows.append([*before, *line, *[Cell("")] * len(fact_names), cited])
+    return panel
 
 
 def _row_label(row: Row, match: list[Series]) -> str:

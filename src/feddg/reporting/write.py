@@ -8,8 +8,8 @@ import pandas as pd
 from feddg.evaluation.records import file_safe
 from feddg.files import building, write_file, write_json
 from feddg.reporting import formats
-from feddg.reporting.grid import Table
 from feddg.reporting.page import FindFigure, render_page
+from feddg.reporting.panels import Table
 from feddg.reporting.series import Series, accuracy
 
 

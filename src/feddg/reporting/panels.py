@@ -13,7 +13,7 @@ class Cell:
 
 
 @dataclass
-class Grid:
+class Panel:
     """One data set's part of a table."""
 
     dataset: str
@@ -46,4 +46,4 @@ class Table:
     name: str
     title: str
     note: str
-    grids: list[Grid]
+    panels: list[Panel]

@@ -12,7 +12,7 @@ from feddg.message import tensor_bytes
 Weights = dict[str, Tensor]
 
 
-class Layout:
+class Roles:
     """Made from the initial model, which the server and each client build alike."""
 
     def __init__(self, model: nn.Module, *, freeze_batch_norm: bool = False) -> None:
