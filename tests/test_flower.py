@@ -83,7 +83,9 @@ def test_flower_sites_hold_the_frozen_weights_themselves(drawn, dataset, tmp_pat
     run_study(study, post, tmp_path / "out")
     assert same_bits(weights_in(tmp_path / "out"), train(dataset, tmp_path, base=settings)[1])
     assert not any("blocks" in heard for heard in post.heard)
-    monkeypatch.setattr("feddg.flower.site.initial_model", lambda given, classes, *_, **__: given.make_model(classes, 0))
+    monkeypatch.setattr(
+        "feddg.flower.site.initial_model", lambda given, classes, *_, **__: given.make_model(classes, 0)
+    )
     with pytest.raises(FedDGError, match="frozen weights of client flat are not the server's"):
         run_study(study, post, tmp_path / "other")
 

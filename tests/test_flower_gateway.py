@@ -247,7 +247,9 @@ def test_sites_train_through_the_gateway_and_no_app_is_submitted_through_it(real
     assert all("SuperNode ID" in (site / "log").read_text() for site in sites)
     weights = load_file(tmp_path / "out/model/weights.safetensors")
     expected = in_process(tmp_path, drawn, "fedavg", RESNET)
-    assert same_bits(weights, {name.removeprefix("body.").replace("head.", "fc."): each for name, each in expected.items()})
+    assert same_bits(
+        weights, {name.removeprefix("body.").replace("head.", "fc."): each for name, each in expected.items()}
+    )
 
 
 def test_flowers_former_grpc_ports_stay_shut(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""What users stored in format 1 must open in every later release. The files in `stored/1` never change."""
+"""What users stored must open in every later release. The files in `stored` never change."""
 
 import shutil
 
@@ -14,7 +14,7 @@ from feddg.evaluation.records import read_records
 from feddg.parts.cache import PartsCache, frozen_weights, image_key
 from feddg.parts.options import PartsOptions
 from feddg.pipeline.report import write_run_report
-from tests.support import ROOT, write_images
+from tests.support import ROOT, site_names, write_images
 
 
 @pytest.fixture
@@ -32,6 +32,25 @@ def test_a_record_renders_and_keeps_its_setting(stored):
     assert (stored / "results.csv").read_text().splitlines()[1].startswith("mcsad,sites,south,0,50.0,50.0,6,2,32,")
     (record,) = read_records(stored / "records")
     assert Settings(**record["settings"]).hash() == record["setting"]
+
+
+def test_a_bundle_and_a_record_of_format_2(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/2", tmp_path / "stored")
+    model, images = feddg.load_bundle(stored / "model"), write_images(tmp_path / "new", site_names())
+    (prediction,) = model.predict(images / "south/cat/0.png")
+    assert (prediction.label, prediction.confidence) == ("cat", pytest.approx(0.526352, abs=1e-5))
+    assert model.evaluate(images)["warnings"][0].startswith("6 of these 12 images trained or selected")
+    write_run_report(stored, "sites", {}, published=False)
+    row = (stored / "results.csv").read_text().splitlines()[1]
+    assert row.startswith("mcsad,sites,south,0,50.0,50.0,6,2,32,") and "north/notes.txt" in row
+
+
+def test_a_bundle_of_format_1_keeps_its_decoding_rule(stored, tmp_path):
+    """To it, 4,095 of 16 bits is 16 of 255. To a later one it is white."""
+    deep = np.full((8, 8), 4095, np.uint16)
+    for folder, grey in ((stored, 16), (ROOT / "tests/stored/2", 255)):
+        found, expected = feddg.load_bundle(folder / "model").features([deep, np.full((8, 8), grey, np.uint8)])
+        assert found == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_split_still_fits_its_data_set(stored):
