@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from checks.reproduce import mismatches
-from feddg import meaning
 from feddg.config import Settings
 from feddg.errors import FedDGError
 from feddg.options import validated
@@ -42,7 +41,6 @@ def test_a_count_that_cannot_be_drawn_is_refused(count):
 def test_a_plugins_hashes_follow_its_meaning_and_its_imports(tmp_path, monkeypatch):
     def hashes(helper):
         (tmp_path / "own_helper.py").write_text(helper)
-        meaning.file_meaning.cache_clear()
         return code.code_hash(settings), code.method_version(settings)
 
     (tmp_path / "own_method.py").write_text("import feddg, own_helper\nclass Own(feddg.Method): pass\n")

@@ -24,8 +24,11 @@ _POLL_SECONDS = 0.2
 
 
 def can_fork() -> bool:
-    """OpenMP's threads and a GPU's context do not survive a fork, and macOS's libraries do not allow one."""
-    return sys.platform == "linux" and torch.get_num_threads() == 1 and not torch.cuda.is_initialized()
+    """For a process of one thread, since OpenMP's do not survive a fork.
+
+    Nor do those that autograd starts for a visible GPU, even an unused one. macOS's libraries allow no fork at all.
+    """
+    return sys.platform == "linux" and not torch.cuda.is_available()
 
 
 class Forks:

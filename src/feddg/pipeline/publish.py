@@ -1,5 +1,6 @@
 """An output folder. Its report, models and cards are made aside, and take the place of the old ones together."""
 
+import filecmp
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,10 +48,9 @@ def publish(out: Path, settings: Settings, runs: Sequence[Finished], study: str,
     study = digest(study, [first[key] for key in ("experiment", "dataset", "seed", "warnings")])[:16]
     with scratch_folder(out) as fresh, FileLock(out / ".feddg.lock"):
         check_output(out)
-        for name in ("records", "figures"):
-            for file in (out / name).glob("*-seed*"):
-                (fresh / name).mkdir(exist_ok=True)
-                shutil.copy2(file, fresh / name)
+        for file in (*out.glob("records/*.json"), *out.glob("figures/*.webp")):
+            (fresh / file.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(file, fresh / file.relative_to(out))
         records = [keep_run(fresh, run.result, run.figures) for run in runs if run.result["held_out"] is not None]
         write_models(fresh, settings, runs, records)
         if (fresh / "records").exists():
@@ -65,13 +65,10 @@ def write_models(folder: Path, settings: Settings, runs: Sequence[Finished], rec
     first_seed = runs[0].result["seed"]
     for run in (run for run in runs if run.has_weights):
         held_out, seed = run.result["held_out"], run.result["seed"]
-        own = [
-            record for record in records if held_out is None or (record["held_out"], record["seed"]) == (held_out, seed)
-        ]
+        own = [each for each in records if held_out is None or (each["held_out"], each["seed"]) == (held_out, seed)]
         name = "model" if held_out is None else f"models/without-{file_safe(held_out)}"
-        write_bundle(
-            folder / (name + f"-seed{seed}" * (seed != first_seed)), settings, run, model_card(run.result, own)
-        )
+        name += f"-seed{seed}" * (seed != first_seed)
+        write_bundle(folder / name, settings, run, model_card(run.result, own))
 
 
 def _swap(out: Path, fresh: Path, study: str, experiment: str) -> None:
@@ -88,6 +85,7 @@ def _swap(out: Path, fresh: Path, study: str, experiment: str) -> None:
     written = [file for name in replaced for file in files_under(fresh / name)]
     ledger.expect({file.relative_to(fresh).as_posix(): file_digest(file) for file in written})
     added = [file.relative_to(fresh) for name in _GROWING for file in files_under(fresh / name)]
+    added = [path for path in added if not ((out / path).exists() and filecmp.cmp(fresh / path, out / path, False))]
     for path in (*added, *replaced):
         (out / path).parent.mkdir(exist_ok=True)
         shutil.move(fresh / path, out / path)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from feddg.cores import count_from, most_processes, usable_cores
-from feddg.device import DEVICE_VARIABLE, chosen_device, usable_cards
+from feddg.device import DEVICE_VARIABLE, usable_cards
 from feddg.errors import FedDGError, require_extra
 from feddg.forks import Forks, can_fork
 from feddg.progress import say
@@ -110,11 +109,10 @@ def own_workers() -> Iterator[Workers]:
 @contextmanager
 def _own_process(count: int | None) -> Iterator[Workers]:
     """On one thread where forks can use the other cores, which gets more done and gives the same bits for any count."""
-    before, forkable = torch.get_num_threads(), sys.platform == "linux" and not usable_cards()
-    torch.set_num_threads(count_from("FEDDG_THREADS") or (1 if forkable else min(before, usable_cores())))
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads := count_from("FEDDG_THREADS") or (1 if can_fork() else min(before, usable_cores())))
     try:
-        forks = forkable and chosen_device().type == "cpu" and can_fork()
-        yield Workers(None, (count or min(usable_cores(), most_processes())) if forks else 1)
+        yield Workers(None, (count or min(usable_cores(), most_processes())) if can_fork() and threads == 1 else 1)
     finally:
         torch.set_num_threads(before)
 
