@@ -13,6 +13,7 @@ import feddg
 from feddg import Backbone, Method, Round
 from feddg.errors import FedDGError
 from feddg.federation import runtime
+from tests.reference import well_conditioned
 from tests.support import ROOT, TINY, same_bits, timeless, train
 
 HERE = "tests.test_extensions"
@@ -118,17 +119,24 @@ def traffic(monkeypatch):
 
 
 @pytest.fixture
+def smooth():
+    """For two runs that differ in their rounding."""
+    with well_conditioned():
+        yield
+
+
+@pytest.fixture
 def examples(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "plugins")
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_an_aggregator_of_the_first_release_still_reads_whole_replies(frozen, dataset, tmp_path):
+def test_an_aggregator_of_the_first_release_still_reads_whole_replies(frozen, dataset, tmp_path, smooth):
     ours, theirs = (
         train(dataset, tmp_path, changes={"aggregator": name, "freeze_batch_norm": frozen})[1]
         for name in ("fedavg", f"{HERE}:SinglyAveraged")
     )
-    torch.testing.assert_close(ours, theirs, check_dtype=False)
+    torch.testing.assert_close(ours, theirs, check_dtype=False, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +168,7 @@ def test_frozen_weights_that_a_method_trains_after_all_are_averaged(dataset, tmp
 
 
 @pytest.mark.parametrize("aggregator", ["fedavg", "ga", "scaffold"])
-def test_a_tagged_exchange_counts_as_its_kind(aggregator, dataset, tmp_path):
+def test_a_tagged_exchange_counts_as_its_kind(aggregator, dataset, tmp_path, smooth):
     """Without randomness, which the tag would change."""
     still = {"aggregator": aggregator, "augment": {"crop": 1, "flip": False, "jitter": 0, "grayscale": 0}}
     plain, tagged = (

@@ -53,4 +53,5 @@ def test_selection_follows_the_chosen_metric(dataset, tmp_path):
     curve = [dict(zip(keys, point, strict=True), round=number) for number, point in enumerate(points, 1)]
     assert [select_round(curve, metric) for metric in ("accuracy", "balanced_accuracy", "ece", "loss")] == [1, 2, 3, 1]
     result, _ = train(dataset, tmp_path, changes={"select_by": "auroc", "rounds": 4})
-    assert result["selected_round"] == 1 + np.argmax([point["source_auroc"] for point in result["curve"]])
+    areas = [point["source_auroc"] for point in result["curve"]]
+    assert areas[result["selected_round"] - 1] == max(areas) > min(areas)
