@@ -76,6 +76,7 @@ def test_replayed_steps_train_the_same_model(dataset, tmp_path, recorded, experi
 
 
 @needs_no_gpu
+@pytest.mark.slow
 def test_a_resnet_step_leaves_the_host_out(dataset, tmp_path, recorded):
     made = recorded()
     train(dataset, tmp_path, "mcsad", {"backbone": "resnet18", "rounds": 1, "local_steps": 3, "optimizer.lr": 0.001})

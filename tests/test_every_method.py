@@ -86,6 +86,7 @@ def two_sources(tmp_path_factory):
     return ingest("many", scan_folder(images), [16, 224], folder / "dataset")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ON_TINY, "ridge"])
 def test_two_sources_as_a_hundred_skewed_clients(name, two_sources, work):
     clients = {"clients": {"per_domain": 50, "share": 0.05, "label_skew": 0.5, "mixing": 0.2}}

@@ -242,6 +242,7 @@ def test_a_changed_description_gives_a_message_or_a_working_model(data, out):
     assert refused > 30
 
 
+@pytest.mark.slow
 def test_a_changed_record_gives_a_message_or_a_report(out, monkeypatch):
     from feddg.evaluation.records import read_records
     from feddg.reporting import formats, page, plots, series, tables

@@ -43,7 +43,10 @@ def test_run_writes_results_a_report_and_models(out):
     assert len(list(out.glob("models/without-*/weights.safetensors"))) == 4
 
 
-@pytest.mark.parametrize("experiment", BACKBONES)
+@pytest.mark.parametrize(
+    "experiment",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("control_cells", "distill"))) for name in BACKBONES],
+)
 def test_a_bundle_gives_its_records_result_on_the_held_out_images(experiment, drawn, encoder, tmp_path, capsys):
     options = ["--experiment", experiment, "--held-out", "neon", *flags(BACKBONES[experiment])]
     status, printed = command(capsys, "run", drawn, "--out", tmp_path, *options)

@@ -41,6 +41,7 @@ train(Dataset(Path(sys.argv[1])), Path(sys.argv[2]), "mcsad")
 """
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_saving_resumes_to_the_same_bits(dataset, tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILL_WHILE_SAVING, dataset.folder, tmp_path / "a"], cwd=ROOT)
     assert killed.returncode == -9
