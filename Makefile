@@ -34,5 +34,5 @@ bench: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[flower,dask,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[flower,dask,onnx,privacy,dev]'
 	touch $@

@@ -26,6 +26,8 @@ class Settings(Training):
     # By the name of a backbone, aggregator or component.
     options: dict[str, dict[str, Any]] = {}
     image_size: int = Field(224, ge=0, le=2048)
+    # Pad an image to a square, where the papers squash it.
+    keep_aspect: bool = False
     precision: Precision = "auto"
     split: SplitOptions = SplitOptions()
     parts: PartsOptions | None = None

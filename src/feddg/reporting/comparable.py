@@ -6,7 +6,12 @@ from typing import Any
 from feddg.evaluation.records import Record
 
 # Keys that older records lack, each with the value that those runs had in effect.
-LATER_KEYS = {"select_by": "accuracy", "optimizer.warmup_rounds": 0, "optimizer.keep_state": True}
+LATER_KEYS = {
+    "keep_aspect": False,
+    "select_by": "accuracy",
+    "optimizer.warmup_rounds": 0,
+    "optimizer.keep_state": True,
+}
 
 _WITHOUT_EFFECT = ("oracle", "keep_models")
 

@@ -1,0 +1,26 @@
+"""`feddg`, for use without DVC. Each command imports what it needs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from feddg.cli import data, model, train
+from feddg.errors import exit_on_error
+from feddg.flower.commands import app as flower_app
+
+app = typer.Typer(
+    help="Train one image classifier across several sites, and learn how it does at a site that it has never seen.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(flower_app, name="flower")
+for command in (*data.COMMANDS, *train.COMMANDS, *model.COMMANDS):
+    app.command()(command)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    with exit_on_error():
+        app()

@@ -1,0 +1,41 @@
+"""The commands that make or look at data."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from feddg.cli.common import AsJson, Data, json_text
+from feddg.errors import FedDGError
+
+
+def draw(folder: Annotated[Path, Argument(help="A new folder.")]) -> None:
+    """Draw 100 small pictures of five objects at four sites, to try the other commands on."""
+    from feddg.data.demo import draw_demo
+
+    if folder.exists():
+        raise FedDGError(f"{folder} exists: name a new folder")
+    draw_demo(folder, per_class=5)
+
+
+def check(data: Data, as_json: AsJson = False) -> None:
+    """Count the images, and name what would spoil a result. One site's <class>/<image> folder will do."""
+    from feddg.data.check import check_listing
+    from feddg.data.sources import open_data
+    from feddg.files import scratch_folder, work_directory
+    from feddg.progress import aligned
+
+    with scratch_folder() as scratch:
+        found = check_listing(open_data(data, work_directory(scratch), one_site=True).listing)
+    domains, classes, images = found.totals(0), found.totals(1), found.counts.total()
+    if as_json:
+        typer.echo(json_text({"images": images, "classes": classes, "domains": domains, "problems": found.problems}))
+    else:
+        rows = [[name, *(found.counts[domain, name] for domain in domains), count] for name, count in classes.items()]
+        table = aligned([["", *domains, "all"], *rows, ["all", *domains.values(), images]])
+        typer.echo("\n".join([*table, "", *([f"- {problem}" for problem in found.problems] or ["No problems found."])]))
+    raise typer.Exit(0 if found.can_run else 1)
+
+
+COMMANDS = (draw, check)

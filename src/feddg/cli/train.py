@@ -1,0 +1,95 @@
+"""The commands that train."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from feddg.cli.common import Assignments, Data, DeviceName, Skip
+
+
+def run(
+    data: Data,
+    out: Annotated[Path, Option(help="The folder for results, the report and the models.")],
+    experiment: Annotated[
+        str | None, Option(help="A name from params.yaml. By default mcsad with a GPU, frozen_dinov2 without.")
+    ] = None,
+    held_out: Annotated[list[str] | None, Option(help="Leave out only this domain. Repeatable.")] = None,
+    assignments: Assignments = None,
+    seed: Annotated[list[int] | None, Option(help="0 by default. Repeatable.")] = None,
+    final: Annotated[
+        bool | None, Option("--final/--no-final", help="Also train on all domains. The default without --held-out.")
+    ] = None,
+    name: Annotated[str | None, Option(help="A name for this variant in the tables.")] = None,
+    params: Annotated[Path | None, Option(help="A params.yaml in place of the built-in one.")] = None,
+    skip_unreadable: Skip = False,
+    device: DeviceName = None,
+) -> None:
+    """Estimate accuracy at an unseen site by leaving each domain out, then train a model on all of them."""
+    from feddg.params import parse_assignments
+
+    settings = parse_assignments(assignments or [])
+    from feddg.pipeline.run import run as run_experiment
+
+    final = not held_out if final is None else final
+    records = run_experiment(
+        data,
+        out,
+        experiment=experiment,
+        settings=settings,
+        held_out=held_out or (),
+        seeds=seed or (0,),
+        final=final,
+        name=name,
+        params=params,
+        skip_unreadable=skip_unreadable,
+    )
+    _print_summary(records)
+    typer.echo(f"\nReport: {out / 'index.html'}")
+    if (models := out / ("model" if final else "models")).exists():
+        typer.echo(f"Model: {models}")
+
+
+def grid(
+    profile: Annotated[str | None, Option(help="In place of the one that params.yaml names.")] = None,
+    experiment: Annotated[list[str] | None, Option(help="Only this one, or this pattern. Repeatable.")] = None,
+    dataset: Annotated[list[str] | None, Option(help="Only this one. Repeatable.")] = None,
+    held_out: Annotated[list[str] | None, Option(help="Only this domain. Repeatable.")] = None,
+    seed: Annotated[list[int] | None, Option(help="Only this one. Repeatable.")] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="Local processes; FEDDG_WORKERS, or one per GPU or core.")
+    ] = None,
+    scheduler: Annotated[str | None, Option(help="A Dask scheduler's address; FEDDG_SCHEDULER.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what is done and left, and estimate the time.")] = False,
+    device: DeviceName = None,
+) -> None:
+    """In a checkout, do a profile's runs on several workers. `dvc repro` then only collects them."""
+    from feddg.files import work_directory
+    from feddg.params import read_params
+    from feddg.pipeline.estimate import describe_progress
+    from feddg.pipeline.grid import fill_grid, grid_jobs
+    from feddg.pipeline.workers import open_workers
+
+    sys.path.append(str(Path("plugins").resolve()))
+    only = {"experiments": experiment, "datasets": dataset, "held_out": held_out, "seeds": seed}
+    params = read_params(Path("params.yaml")).sliced(profile, **only)
+    work = work_directory()
+    with open_workers(workers, scheduler) as pool, grid_jobs(params, work) as jobs:
+        if dry_run:
+            typer.echo("\n".join(describe_progress(jobs, work, pool)))
+        else:
+            fill_grid(jobs, work, pool)
+            typer.echo(f"{len(jobs)} runs are in {work}. `dvc repro` on the same profile collects them.")
+
+
+def _print_summary(records: list[dict[str, Any]]) -> None:
+    from feddg.reporting.formats import plain_text
+    from feddg.reporting.series import group_records
+    from feddg.reporting.tables import summary_tables
+
+    typer.echo("\n\n".join(map(plain_text, summary_tables(group_records(records, {})))))
+
+
+COMMANDS = (run, grid)
