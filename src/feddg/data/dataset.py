@@ -31,8 +31,12 @@ class Item:
     side: str | None = None
 
 
-def pixels_name(size: int) -> str:
-    return f"pixels-{size}.uint8"
+# Of a pixel store: a size, or a size and whether the aspect ratio is kept.
+Size = int | tuple[int, bool]
+
+
+def pixels_name(size: int, keep_aspect: bool = False) -> str:
+    return f"pixels-{size}{'-padded' * keep_aspect}.uint8"
 
 
 class Dataset:
@@ -66,9 +70,9 @@ class Dataset:
         contents = [[item.domain, item.label, item.sha256] for item in self.items]
         return digest(contents, self.decoding) if self._differs_from_rule_1 else digest(contents)
 
-    def pixels(self, size: int) -> np.ndarray:
+    def pixels(self, size: int, keep_aspect: bool = False) -> np.ndarray:
         """uint8 [N, size, size, 3], memory-mapped."""
-        path, shape = self.folder / pixels_name(size), (len(self.items), size, size, 3)
+        path, shape = self.folder / pixels_name(size, keep_aspect), (len(self.items), size, size, 3)
         if not path.is_file() or path.stat().st_size != np.prod(shape):
             raise FedDGError(f"the pixel store {path} is missing or cut short: delete {self.folder} and run again")
         return np.memmap(path, np.uint8, "r", shape=shape)

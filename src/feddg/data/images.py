@@ -87,9 +87,15 @@ def from_memory(image: Image.Image | np.ndarray, decoding: int = DECODING) -> Im
         return _as_seen(opened, decoding).image
 
 
-def to_square(image: Image.Image, size: int) -> np.ndarray:
-    """uint8 [size, size, 3], squashed as both papers do."""
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+def to_square(image: Image.Image, size: int, keep_aspect: bool = False) -> np.ndarray:
+    """uint8 [size, size, 3]: squashed as both papers do, or else whole in the middle of a black square."""
+    if not keep_aspect:
+        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+    longest = max(image.size)
+    width, height = (max((side * size + longest // 2) // longest, 1) for side in image.size)
+    square = Image.new(image.mode, (size, size))
+    square.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2))
+    return np.asarray(square)
 
 
 def picture_hash(image: Image.Image) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from feddg.data.dataset import FORMAT, MANIFEST, SUMMARY, Dataset, Item, pixels_name
+from feddg.data.dataset import FORMAT, MANIFEST, SUMMARY, Dataset, Item, Size, pixels_name
 from feddg.data.images import DECODING, Decoded, UnreadableImage, decode_in_detail, picture_hash, to_square
 from feddg.data.notes import Notes
 from feddg.data.scan import Found, Listing
@@ -21,7 +21,7 @@ from feddg.progress import progress, say
 def ingest(
     name: str,
     listing: Listing,
-    sizes: Iterable[int],
+    sizes: Iterable[Size],
     folder: Path,
     *,
     skip_unreadable: bool = False,
@@ -31,10 +31,11 @@ def ingest(
     notes, items = Notes(), []
     images = read_images(in_manifest_order(listing), skip_unreadable=skip_unreadable, decoding=decoding, notes=notes)
     with building(folder) as fresh, ExitStack() as files:
-        stores = {size: files.enter_context((fresh / pixels_name(size)).open("wb")) for size in set(sizes)}
+        shapes = {(size, False) if isinstance(size, int) else (size[0], size[1]) for size in sizes}
+        stores = {shape: files.enter_context((fresh / pixels_name(*shape)).open("wb")) for shape in shapes}
         for found, image in images:
-            for size, store in stores.items():
-                store.write(to_square(image, size).tobytes())
+            for shape, store in stores.items():
+                store.write(to_square(image, *shape).tobytes())
             items.append(item_of(found, image))
         warnings = [*notes.warnings(), *map(str, weaknesses(items))]
         for warning in warnings:

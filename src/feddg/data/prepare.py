@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from feddg.data.check import check_runnable
-from feddg.data.dataset import Dataset
+from feddg.data.dataset import Dataset, Size
 from feddg.data.ingest import ingest
 from feddg.data.sources import list_built_in, open_data
 
@@ -14,14 +14,15 @@ def prepare_data(
     folder: Path,
     work: Path,
     *,
-    sizes: Sequence[int],
+    sizes: Sequence[Size],
     published_split: bool = False,
     path: str | None = None,
     skip_unreadable: bool = False,
+    **columns: str | None,
 ) -> Dataset:
     """Without a path, the built-in data set of that name."""
     if path:
-        listing = open_data(Path(path), work, published_split=published_split).listing
+        listing = open_data(Path(path), work, published_split=published_split, columns=columns).listing
     else:
         listing = list_built_in(name, work, published_split=published_split)
     dataset = ingest(name, listing, sizes, folder, skip_unreadable=skip_unreadable)

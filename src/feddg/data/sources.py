@@ -1,11 +1,13 @@
 """Lists a data set, whether it is built in or a user's folder, archive or CSV."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from feddg.data import demo, table
+from feddg.data import demo, scan, table
 from feddg.data.archives import SUFFIXES, doubtful_names, is_archive, unpack
 from feddg.data.benchmarks import BENCHMARKS
+from feddg.data.columns import ColumnNames
 from feddg.data.download import obtain, published_lists
 from feddg.data.layouts import is_benchmark, list_benchmark
 from feddg.data.scan import Listing, clean_name, scan_folder
@@ -28,7 +30,13 @@ def list_built_in(name: str, work: Path, *, published_split: bool = False) -> Li
     return obtain(BENCHMARKS[name], work, published_split=published_split)
 
 
-def open_data(path: Path, work: Path, *, one_site: bool = False, published_split: bool = False) -> Opened:
+def list_unlabelled(paths: Sequence[Path], columns: ColumnNames = None) -> Listing:
+    return scan.list_unlabelled(paths)
+
+
+def open_data(
+    path: Path, work: Path, *, one_site: bool = False, published_split: bool = False, columns: ColumnNames = None
+) -> Opened:
     """A whole copy of a benchmark is known by its domains and counts. A built-in name will do for a path."""
     if not path.exists():
         if str(path) in BUILT_IN:
