@@ -35,9 +35,9 @@ def _write_models(folder: Path, jobs: "list[Job]", finished: "list[Finished]") -
     from feddg.evaluation.records import make_record
     from feddg.pipeline.publish import write_models
 
-    for name, settings in {job.dataset.name: job.settings for job in jobs}.items():
+    for name in dict.fromkeys(job.dataset.name for job in jobs):
         runs = [run for run in finished if run.result["dataset"] == name]
-        write_models(folder / name, settings, runs, [make_record(run.result) for run in runs])
+        write_models(folder / name, runs, [make_record(run.result) for run in runs])
 
 
 def planned_jobs(experiment: str) -> "list[Job]":

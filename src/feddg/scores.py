@@ -40,6 +40,13 @@ class Summary:
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "Summary":
         return cls(*(np.asarray(arrays[field.name]) for field in fields(cls)))
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Summary":
+        histograms = np.zeros((len(stored["confusion"]), 2, _SCORE_BINS), np.int32)
+        *where, counts = np.array(stored["histograms"], np.int64).reshape(-1, 4).T
+        histograms[tuple(where)] = counts
+        return cls.from_arrays({**stored, "histograms": histograms})
+
     def to_json(self) -> dict[str, Any]:
         """The histograms as their filled bins: class, side, bin and count."""
         filled = np.column_stack([np.argwhere(self.histograms), self.histograms[self.histograms > 0]])

@@ -67,6 +67,46 @@ class _Hardware(Stored):
     precision: str
 
 
+class _Summary(Stored):
+    confusion: list[list[NonNegativeInt]]
+    histograms: list[Annotated[list[NonNegativeInt], Field(min_length=4, max_length=4)]]
+    calibration: list[float]
+    loss: float
+
+
+class _Tried(Stored):
+    experiment: str
+    score: Percent | None
+    loss: float | None = None
+
+
+class _Skipped(Stored):
+    experiment: str
+    why: str
+
+
+class _Choice(Stored):
+    rule: str
+    budget_minutes: float
+    chosen: str
+    tried: list[_Tried]
+    skipped: list[_Skipped] = []
+
+
+class _Adapted(Stored):
+    before: dict[str, Any]
+    unlabelled: dict[str, Any] | None = None
+    labelled: dict[str, Any] | None = None
+    per_class: PositiveInt
+    draws: NonNegativeInt
+
+
+class _Privacy(Stored):
+    epsilon: float
+    delta: float
+    unit: str
+
+
 class StoredRecord(Stored):
     experiment: str
     dataset: str
@@ -82,6 +122,10 @@ class StoredRecord(Stored):
     selected_round: PositiveInt
     selected: _Scores
     last: _Scores
+    summary: _Summary | None = None
+    choice: _Choice | None = None
+    adapted: _Adapted | None = None
+    privacy: _Privacy | None = None
     n_test: int
     source_val: Percent
     oracle_accuracy: Percent | None

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,15 +54,27 @@ class Job:
     keep_weights: bool = False
     # The profile's note, such as that its setting is reduced.
     caveat: str = ""
+    # If set, it trains on just these domains and is then scored on each other one. `held_out` must be None.
+    trains_on: tuple[str, ...] = ()
+
+    def only_on(self, *domains: str) -> "Job":
+        """The same fit whichever fold asks for it, so that folds share it."""
+        return replace(self, held_out=None, keep_weights=False, trains_on=tuple(sorted(domains)))
 
     @property
     def label(self) -> str:
         domains = "all domains" if self.held_out is None else f"without {self.held_out}"
+        domains = f"only {', '.join(self.trains_on)}" if self.trains_on else domains
         return f"{self.experiment}, {self.dataset.name}, {domains}, seed {self.seed}"
 
     @property
     def sources(self) -> Split:
-        return {domain: sides for domain, sides in self.split.items() if domain != self.held_out}
+        return {domain: sides for domain, sides in self.split.items() if domain not in self.unseen}
+
+    @property
+    def unseen(self) -> list[str]:
+        """The domains that it is scored on."""
+        return [d for d in self.split if (d not in self.trains_on if self.trains_on else d == self.held_out)]
 
     @property
     def clients(self) -> Split:
@@ -70,11 +82,16 @@ class Job:
 
     @property
     def held_out_rows(self) -> list[int]:
-        return [] if self.held_out is None else scored_rows(self.split, self.held_out, self.settings.split)
+        """Of all the domains that it is scored on."""
+        return [row for domain in self.unseen for row in self.rows_of(domain)]
+
+    def rows_of(self, domain: str) -> list[int]:
+        return scored_rows(self.split, domain, self.settings.split)
 
     def key(self, device: Device) -> str:
         """Of all that the result depends on. Experiments that differ only in name share their runs."""
-        own = [self.held_out, self.seed, self.dataset.digest, self.split, [item.group for item in self.dataset.items]]
+        fold = sorted(self.trains_on) or self.held_out
+        own = [fold, self.seed, self.dataset.digest, self.split, [item.group for item in self.dataset.items]]
         return digest(own, settings_key(self.settings), device.precision)[:24]
 
     def store(self, work: Path) -> "RunStore":
@@ -128,6 +145,10 @@ class Finished:
     pictures: list[str] = field(default_factory=list)
 
     @property
+    def settings(self) -> Settings:
+        return Settings(**self.result["settings"])
+
+    @property
     def figures(self) -> list[Path]:
         return sorted(self.folder.glob("*.webp"))
 
@@ -145,11 +166,16 @@ def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int],
     # No key holds a name, so all names are added here.
     named = {"experiment": job.experiment, "dataset": dataset.name, "caveat": job.caveat}
     flawed = {"skipped": dataset.skipped, "truncated": dataset.truncated, "warnings": dataset.warnings}
-    held_out = [dataset.items[row] for row in job.held_out_rows]
-    result["images"] |= {key: [getattr(item, key) for item in held_out] for key in ("path", "group", "label")}
+    result["images"] |= _named_images(dataset, [] if job.trains_on else job.held_out_rows)
+    for domain, scored in result.get("elsewhere", {}).items():
+        scored["images"] |= _named_images(dataset, job.rows_of(domain))
     seen = [dataset.items[row] for sides in job.sources.values() for row in (*sides["train"], *sides["validation"])]
     pictures = sorted({item.picture for item in seen if item.picture}) if job.keep_weights else []
     return Finished(named | result | flawed, store.finished, job.keep_weights, pictures)
+
+
+def _named_images(dataset: Dataset, rows: list[int]) -> dict[str, list[Any]]:
+    return {key: [getattr(dataset.items[row], key) for row in rows] for key in ("path", "group", "label")}
 
 
 def settings_key(settings: Settings) -> str:
@@ -167,7 +193,8 @@ def initial_model(
 
 def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], None] | None, fresh: Path) -> None:
     keep_freed_memory()
-    settings, device, rows = job.settings, select_device(job.settings.precision), job.held_out_rows
+    settings, device = job.settings, select_device(job.settings.precision)
+    rows = [] if job.trains_on else job.held_out_rows
     inputs = Inputs(job.dataset, settings, device, store.work)
     parts_width = inputs.parts_width
     model = initial_model(settings, len(job.dataset.classes), parts_width, job.seed).to(device.where)
@@ -194,7 +221,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
             before_commit,
         )
     result: dict[str, Any] = describe_run(settings, trained, model, device) | {
-        "held_out": job.held_out,
+        "held_out": None if job.trains_on else job.held_out,
         "seed": job.seed,
         "data": job.dataset.digest[:12],
         "decoding": job.dataset.decoding,
@@ -204,11 +231,19 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
         "parts_width": parts_width,
         "images": {},
     }
+    if job.trains_on:
+        result["elsewhere"] = {}
+        for domain in job.unseen:
+            examples = inputs.examples(job.rows_of(domain), parts=bool(model.regions))
+            logits = _predict(model, examples, device, cores, trained.selected)
+            summary = Summary.of(logits, examples.labels)
+            scores = {"selected": summary.describe(), "summary": summary.to_json()}
+            result["elsewhere"][domain] = scores | {"images": {"probabilities": _probabilities(logits)}}
     if rows:
         selected = predict(trained.selected)
         last = selected if trained.selected_round == len(trained.curve) else predict(trained.last)
         result |= held_out_scores(Summary.of(selected, target.labels), Summary.of(last, target.labels))
-        result["images"]["probabilities"] = np.exp(log_probabilities(selected)).round(6).tolist()
+        result["images"]["probabilities"] = _probabilities(selected)
         model.load_state_dict(trained.selected)
         # The middle image of each quarter, which is of another class each time since rows are sorted by class.
         shown = [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4)]
@@ -217,6 +252,10 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
     write_json(fresh / RESULT, result)
     if job.keep_weights:
         write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
+
+
+def _probabilities(logits: np.ndarray) -> list[list[float]]:
+    return np.exp(log_probabilities(logits)).round(6).tolist()
 
 
 def held_out_scores(selected: Summary, last: Summary) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from feddg.files import digest, file_digest, scratch_folder
 from feddg.ownership import Ledger, files_under
 from feddg.pipeline.bundle import write_bundle
 from feddg.pipeline.job import Finished
-from feddg.pipeline.plan import identity
 from feddg.pipeline.report import keep_run, write_run_report
 from feddg.progress import say
 from feddg.reporting.card import model_card
@@ -52,15 +51,16 @@ def publish(out: Path, settings: Settings, runs: Sequence[Finished], study: str,
             (fresh / file.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(file, fresh / file.relative_to(out))
         records = [keep_run(fresh, run.result, run.figures) for run in runs if run.result["held_out"] is not None]
-        write_models(fresh, settings, runs, records)
+        write_models(fresh, runs, records)
         if (fresh / "records").exists():
-            current = {first["experiment"]: {first["dataset"]: identity(settings) | {"data": first["data"]}}}
+            identity = {key: first[key] for key in ("setting", "method_version", "data")}
+            current = {first["experiment"]: {first["dataset"]: identity}}
             write_run_report(fresh, first["dataset"], current, published=published, models_of=first["experiment"])
         _swap(out, fresh, study, first["experiment"])
     return records
 
 
-def write_models(folder: Path, settings: Settings, runs: Sequence[Finished], records: Sequence[Record]) -> None:
+def write_models(folder: Path, runs: Sequence[Finished], records: Sequence[Record]) -> None:
     """Of the runs that kept their weights."""
     first_seed = runs[0].result["seed"]
     for run in (run for run in runs if run.has_weights):
@@ -68,7 +68,7 @@ def write_models(folder: Path, settings: Settings, runs: Sequence[Finished], rec
         own = [each for each in records if held_out is None or (each["held_out"], each["seed"]) == (held_out, seed)]
         name = "model" if held_out is None else f"models/without-{file_safe(held_out)}"
         name += f"-seed{seed}" * (seed != first_seed)
-        write_bundle(folder / name, settings, run, model_card(run.result, own))
+        write_bundle(folder / name, run.settings, run, model_card(run.result, own))
 
 
 def _swap(out: Path, fresh: Path, study: str, experiment: str) -> None:
