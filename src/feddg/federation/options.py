@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from feddg.data.augment import AugmentOptions
 from feddg.options import Options
+from feddg.privacy.options import PrivacyOptions
 from feddg.scores import Metric
 
 # Of timm's optimisers, those that a test shows to resume from their saved state.
@@ -47,6 +48,8 @@ class ClientOptions(Options):
     share: float = Field(1.0, gt=0, le=1)
     # One client with all source images: centralized training.
     pooled: bool = False
+    # Each source domain trains a model of its own, and nothing is shared: the control `local_only`.
+    alone: bool = False
 
 
 class Training(Options):
@@ -63,3 +66,4 @@ class Training(Options):
     optimizer: OptimizerOptions = OptimizerOptions()
     augment: AugmentOptions = AugmentOptions()
     clients: ClientOptions = ClientOptions()
+    privacy: PrivacyOptions = PrivacyOptions()
