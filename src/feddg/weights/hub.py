@@ -23,6 +23,8 @@ PINNED = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
     "timm/mobilenetv1_100.ra4_e3600_r224_in1k": "6e88b523abded44469eafcd52f7832d5e0300b1b",
 }
@@ -41,15 +43,25 @@ def weights_file(name: str) -> Path:
         if not (path := Path(name).expanduser()).is_file():
             raise FedDGError(f"the weights file {name} does not exist")
         return path
-    folder = os.environ.get("FEDDG_WEIGHTS")
-    if folder and (local := Path(folder, repository(name), FILE_NAME).expanduser()).is_file():
-        return local
-    return _download(name)
+    folder = local_folder(name)
+    return folder / FILE_NAME if folder else _download(name)
+
+
+def local_folder(name: str) -> Path | None:
+    """The model's own in FEDDG_WEIGHTS."""
+    root = os.environ.get("FEDDG_WEIGHTS")
+    folder = Path(root or "", repository(name)).expanduser()
+    return folder if root and (folder / FILE_NAME).is_file() else None
 
 
 def weights_digest(name: str) -> str:
     path = weights_file(name)
     return _digest(path, path.stat().st_mtime_ns)
+
+
+def parameter_names(name: str) -> list[str]:
+    with safe_open(weights_file(name), "pt") as file:
+        return list(file.keys())
 
 
 def parameter_count(name: str) -> int:

@@ -1,0 +1,50 @@
+"""What differs between sites, drawn at random for each image of a batch: scale, turn, sharpness, stain and light."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from feddg.device import upload
+
+_ZOOM = 1.4
+# The widest blur's deviation, as a share of the side.
+_BLUR = 0.02
+
+
+def shifted(images: Tensor, random: np.random.Generator, *, turn: bool = False) -> Tensor:
+    """From and to float32 [B, 3, S, S] in [0, 1]. `turn` suits images that have no upright, as under a microscope."""
+    images = stained(blurred(zoomed(images.contiguous(), random, turn), random), random)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def zoomed(images: Tensor, random: np.random.Generator, turn: bool) -> Tensor:
+    count = len(images)
+    scale, angle = _ZOOM ** random.uniform(-1, 1, count), random.uniform(0, 2 * np.pi, count) * turn
+    mirror = random.choice([-1, 1], count) if turn else 1
+    cosine, sine, (across, down) = scale * np.cos(angle), scale * np.sin(angle), random.uniform(-0.12, 0.12, (2, count))
+    rows = np.array([[cosine * mirror, -sine, across], [sine * mirror, cosine, down]])
+    affine = upload(rows, images.device, images.dtype).permute(2, 0, 1)
+    grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
+def blurred(images: Tensor, random: np.random.Generator) -> Tensor:
+    """Half of them."""
+    count, side = len(images), images.shape[-1]
+    deviation = np.maximum(random.uniform(-1, 1, (count, 1, 1)) * _BLUR * side, 1e-3)
+    kernels = np.exp(-0.5 * ((np.arange(side) - np.arange(side)[:, None]) / deviation) ** 2)
+    # Far tails would be denormal numbers, with which a product is many times slower.
+    kernels[kernels < 1e-6] = 0
+    along = upload(kernels / kernels.sum(axis=2, keepdims=True), images.device, images.dtype)[:, None]
+    return along @ images @ along.mT
+
+
+def stained(images: Tensor, random: np.random.Generator) -> Tensor:
+    """Dyes and lamps act linearly on optical density, so its channels are mixed, scaled and offset."""
+    count = len(images)
+    mixing = (np.eye(3) + random.normal(0, 0.15, (count, 3, 3))) * 1.5 ** random.uniform(-1, 1, (count, 1, 1))
+    offset = random.normal(0, 0.1, (count, 3, 1)) + random.uniform(-0.1, 0.3, (count, 1, 1))
+    density = -((images.flatten(2) + 0.02) / 1.02).log()
+    density = upload(mixing, images.device, images.dtype) @ density + upload(offset, images.device, images.dtype)
+    return (1.02 * (-density).exp() - 0.02).clamp(0, 1).view_as(images)

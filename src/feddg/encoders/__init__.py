@@ -1,0 +1,1 @@
+"""Frozen foundation encoders, and the cache of their features."""
