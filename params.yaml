@@ -113,12 +113,49 @@ recipes:
     rounds: 1
     parts: {variant: fast, regions: image, encoder: facebook/dinov2-small}
     split: {validation: 0.2}
+  # Heads on a foundation encoder's cached features (docs/encoders.md).
+  encoder:
+    backbone: probe
+    encoder: {models: [google/siglip2-base-patch16-224]}
+    rounds: 1
+    select_by: balanced_accuracy
+    split: {validation: 0.2}
+  lora:
+    extends: encoder
+    backbone: lora
+    aggregator: ridge_fedavg
+    encoder: {last_blocks: 2}
+    rounds: 5
+    local_steps: 8
+    batch_size: 16
+    optimizer: {name: adamw, lr: 0.001, schedule: cosine, weight_decay: 0}
+  # For a few thousand images from sites that differ in stain, light and scale.
+  small:
+    backbone: resnet18_levelled
+    image_size: 64
+    rounds: 10
+    local_steps: 8
+    batch_size: 16
+    select_by: balanced_accuracy
+    optimizer: {name: sgd, lr: 0.01, schedule: cosine, final_lr: 0.0005}
+    split: {validation: 0.2}
 
 experiments:
   fedavg: {recipe: mcsad}
   mcsad: {recipe: mcsad, components: [csa, supcon, cdrm]}
   fedavg_ccnet: {recipe: ccnet}
   frozen_dinov2: {recipe: frozen, aggregator: ridge}
+
+  # For use at a new site
+  frozen_siglip2: {recipe: encoder, aggregator: weighted_ridge}
+  zero_shot_siglip2: {recipe: encoder, aggregator: zero_shot}
+  frozen_joined:
+    {recipe: encoder, aggregator: weighted_ridge, encoder: {models: [google/siglip2-base-patch16-224, facebook/dinov2-small]}}
+  lora_siglip2: {recipe: lora}
+  lora_mcsad_siglip2: {recipe: lora, components: [csa, supcon, cdrm]}
+  small_fedavg: {recipe: small, components: [shift]}
+  small_mcsad: {recipe: small, components: [shift, csa, supcon, cdrm]}
+  student_siglip2: {recipe: mcsad, components: [teacher], freeze_batch_norm: true}
 
   # MCSAD's Tables 1 to 3
   ga: {recipe: mcsad, aggregator: ga}

@@ -10,14 +10,14 @@ def parts(recipe: str) -> None:
         for experiment, wanted in planned(f"parts/{recipe}").items():
             used = {}
             for dataset, values in wanted.items():
-                index = _fill(dataset, values["precision"], **values["parts"])
+                index = _fill(dataset, values["precision"], values["keep_aspect"], **values["parts"])
                 used[dataset] = digest(index)[:16]
                 write_json(fresh / "index" / f"{dataset}-{used[dataset]}.json", index)
             write_json(fresh / f"{experiment}.json", used)
 
 
 @cache
-def _fill(dataset: str, precision: str, **options: object) -> dict[str, object]:
+def _fill(dataset: str, precision: str, keep_aspect: bool, **options: object) -> dict[str, object]:
     with importing_torch():
         from feddg.config import Settings
         from feddg.data.dataset import Dataset
@@ -26,7 +26,7 @@ def _fill(dataset: str, precision: str, **options: object) -> dict[str, object]:
         from feddg.pipeline.grid import fill_parts
         from feddg.pipeline.workers import open_workers
 
-    settings = validated(Settings, {"parts": options, "precision": precision})
+    settings = validated(Settings, {"parts": options, "precision": precision, "keep_aspect": keep_aspect})
     with open_workers() as workers:
         return fill_parts(Dataset(IMAGES.resolve() / dataset), settings, work_directory(), workers)
 

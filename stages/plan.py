@@ -39,7 +39,7 @@ def write_plan(params: Params) -> None:
             _ask(fresh, f"train/{experiment}", described, code["train"])
             splits[experiment] = {name: task.settings.split.model_dump() for name, task in own.items()}
             parts[params.recipe_chain(experiment)[-1]][experiment] = {
-                name: task.settings.model_dump(include={"parts", "precision"})
+                name: task.settings.model_dump(include={"parts", "precision", "keep_aspect"})
                 | {"code": parts_code(task.settings.parts)}
                 for name, task in own.items()
                 if task.settings.parts

@@ -19,6 +19,12 @@ for name in ("FEDDG_WORK", "FEDDG_WORKERS", "FEDDG_SCHEDULER"):
     os.environ.pop(name, None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def feature_cache(tmp_path_factory):
+    """Never the user's own."""
+    os.environ["FEDDG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def untrained(tmp_path_factory):
     """Writes a timm architecture's random weights where FEDDG_WEIGHTS finds them."""

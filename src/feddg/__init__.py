@@ -47,6 +47,8 @@ _HOMES = {
 # A thread that spins while it waits takes the core from the one that it waits for, whenever another program runs.
 # OpenMP reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# onnxruntime reads this when it is imported, and would otherwise report to its maker.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def __getattr__(name: str) -> Any:

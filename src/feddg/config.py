@@ -8,6 +8,7 @@ from pydantic import Field
 
 from feddg.data.split import SplitOptions
 from feddg.device import Precision
+from feddg.encoders.options import EncoderOptions
 from feddg.errors import FedDGError
 from feddg.federation.options import Training
 from feddg.files import digest
@@ -15,6 +16,7 @@ from feddg.methods.base import Method, method_type, overrides
 from feddg.models.base import TIMM, TRAITS, Backbone, backbone_type
 from feddg.options import Options, validated
 from feddg.params import Layer, merged
+from feddg.parts.cache import frozen_weights
 from feddg.parts.options import PartsOptions
 from feddg.plugins import find_plugin
 
@@ -31,6 +33,7 @@ class Settings(Training):
     precision: Precision = "auto"
     split: SplitOptions = SplitOptions()
     parts: PartsOptions | None = None
+    encoder: EncoderOptions | None = None
     # Also score the held-out domain after every round. Nothing reads that back.
     oracle: bool = False
     # Of the runs that leave a domain out. `auto` is the first seed's in `feddg run`, and none in the pipeline.
@@ -39,6 +42,16 @@ class Settings(Training):
     def keeps_model(self, *, first_seed: bool, by_default: bool) -> bool:
         chosen = {"auto": "first_seed" if by_default else "none"}.get(self.keep_models, self.keep_models)
         return chosen == "every_seed" or (chosen == "first_seed" and first_seed)
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether each class counts the same in training, as it does in the metric that selects."""
+        return self.select_by in ("balanced_accuracy", "macro_f1")
+
+    @property
+    def frozen_models(self) -> list[str]:
+        """Those that make `batch.parts`."""
+        return self.encoder.weights if self.encoder else frozen_weights(self.parts) if self.parts else []
 
     @property
     def backbone_key(self) -> str:
@@ -66,6 +79,8 @@ class Settings(Training):
 
         for name in (self.aggregator, *self.components):
             add(name)
+        if self.is_balanced and found[self.aggregator].trains:
+            add("balanced")
         return found
 
     @property
@@ -76,7 +91,9 @@ class Settings(Training):
         return [kind(self._options(name, kind.options_type)) for name, kind in self.method_types.items()]
 
     def make_model(self, classes: int, parts_width: int, *, pretrained: bool = True) -> Backbone:
-        model = self.backbone_type(self.backbone_options, classes, parts_width=parts_width, pretrained=pretrained)
+        kind = self.backbone_type
+        own: dict[str, Any] = {"encoder": self.encoder} if kind.reads_encoder else {}
+        model = kind(self.backbone_options, classes, parts_width=parts_width, pretrained=pretrained, **own)
         for method in self.make_methods():
             method.adapt(model, classes)
         return model.to(memory_format=torch.channels_last)
@@ -94,11 +111,14 @@ class Settings(Training):
         return digest(values, self.plugin_options(exclude_defaults=True))[:12]
 
     def notes(self) -> list[str]:
-        notes = [*self.backbone_type.notes(self.backbone_options), *(self.parts.notes() if self.parts else [])]
+        frozen = self.encoder or self.parts
+        notes = [*self.backbone_type.notes(self.backbone_options), *(frozen.notes() if frozen else [])]
         return list(dict.fromkeys(notes + [note for method in self.make_methods() for note in method.notes()]))
 
     def _options(self, name: str, kind: type[Options]) -> Any:
-        return validated(kind, self.options.get(name, {}), f"options.{name}")
+        options: Any = validated(kind, self.options.get(name, {}), f"options.{name}")
+        follows = self.is_balanced and getattr(options, "balanced", False) is None
+        return options.model_copy(update={"balanced": True}) if follows else options
 
 
 def resolve(layers: Sequence[Layer]) -> Settings:
@@ -114,8 +134,10 @@ def resolve(layers: Sequence[Layer]) -> Settings:
     if backbone.image_size is not None and layers[-1].get("image_size", backbone.image_size) != backbone.image_size:
         raise FedDGError(f"image_size cannot be set for the backbone {settings.backbone}, whose input is fixed")
     needs_parts = backbone.regions or any(kind.regions for kind in settings.method_types.values())
+    needs_encoder = any(getattr(kind, "reads_encoder", False) for kind in settings.plugin_types.values())
     settings = settings.model_copy(
         update={
+            "encoder": (settings.encoder or EncoderOptions()) if needs_encoder else None,
             "image_size": settings.image_size if backbone.image_size is None else backbone.image_size,
             "parts": (settings.parts or validated(PartsOptions, {})) if needs_parts else None,
             "options": settings.plugin_options(),
@@ -123,6 +145,7 @@ def resolve(layers: Sequence[Layer]) -> Settings:
     )
     _check_composition(settings)
     _check_parts(settings)
+    _check_encoder(settings)
     return settings
 
 
@@ -172,3 +195,15 @@ def _check_parts(settings: Settings) -> None:
     movers += [name for name, kind in settings.method_types.items() if kind.moves_pixels]
     if movers and settings.image_size:
         raise FedDGError(f"{movers[0]} would put an image out of step with its cached parts")
+
+
+def _check_encoder(settings: Settings) -> None:
+    if (encoder := settings.encoder) is None:
+        return
+    if settings.parts:
+        raise FedDGError("an experiment reads the parts cache or an encoder's features, and this one needs both")
+    if bool(encoder.last_blocks) != settings.backbone_type.reads_tokens:
+        wanted = "be 0" if encoder.last_blocks else "be 1 or more"
+        raise FedDGError(f"encoder.last_blocks must {wanted} for the backbone {settings.backbone}")
+    if encoder.last_blocks and (encoder.views or len(encoder.weights) > 1):
+        raise FedDGError("encoder.last_blocks goes with one model, and no views")

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import Field, NonNegativeInt
 
+from feddg.data.columns import Columns
 from feddg.errors import FedDGError, suggestion
 from feddg.options import Options, validated
 
@@ -44,7 +45,7 @@ class Profile(Options):
     recipes: dict[str, Layer] = {}
 
 
-class OwnData(Options):
+class OwnData(Columns):
     path: str
     skip_unreadable: bool = False
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Data = Annotated[
-    Path, Argument(help="Folders of <domain>/<class>/<image>, an archive of them, or a CSV of path, domain and label.")
+    Path, Argument(help="Folders of <site>/<class>/<image>, an archive of them, or a label file (CSV, xlsx, Parquet).")
 ]
 Model = Annotated[Path, Argument(help="A model's folder, or the output folder of `feddg run`.")]
-Images = Annotated[list[Path], Argument(help="Image files, or folders of them.")]
+Images = Annotated[list[Path], Argument(help="Image files, folders of them, or label files that list them.")]
 AsJson = Annotated[bool, Option("--json", help="Write JSON.")]
 Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read, and list them.")]
 

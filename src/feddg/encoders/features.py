@@ -16,10 +16,10 @@ from feddg.data.shifts import shifted
 from feddg.device import Device, upload
 from feddg.encoders.fused import fuse
 from feddg.encoders.options import EncoderOptions
-from feddg.encoders.store import Store, code_of
-from feddg.encoders.towers import Tower, hub_name, open_tower
+from feddg.encoders.store import Store, cache_folder, code_of
+from feddg.encoders.towers import Tower, open_tower
 from feddg.parts.cache import image_key
-from feddg.progress import count_work, progress
+from feddg.progress import count_work, progress, say
 from feddg.seeds import generator
 
 _SHARD_IMAGES = 64
@@ -37,7 +37,7 @@ class Network(nn.Module):
     def __init__(self, options: EncoderOptions) -> None:
         super().__init__()
         self.last_blocks = options.last_blocks
-        self.towers = nn.ModuleList(open_tower(hub_name(name), options.last_blocks) for name in options.models)
+        self.towers = nn.ModuleList(open_tower(name, options.last_blocks) for name in options.weights)
 
     def forward(self, images: Tensor) -> Tensor:
         if not self.last_blocks:
@@ -60,13 +60,16 @@ def with_tokens(features: Tensor, tokens: Tensor) -> Tensor:
 class Features:
     def __init__(self, options: EncoderOptions, device: Device) -> None:
         self.options = options
-        self._encoders = [_Encoder(hub_name(name), options.last_blocks, device) for name in options.models]
+        self._encoders = [_Encoder(name, options.last_blocks, device) for name in options.weights]
 
     def missing(self, pixels: np.ndarray) -> list[int]:
         return [row for row in range(len(pixels)) if not self._has(image_key(pixels[row]))]
 
-    def fill(self, pixels: np.ndarray, rows: Iterable[int] | None = None) -> list[str]:
-        """Compute what is missing for `rows` of uint8 [N, 224, 224, 3], and return their keys."""
+    def fill(self, pixels: np.ndarray, rows: Iterable[int] | None = None, forecast_for: int = 0) -> list[str]:
+        """Compute what is missing for `rows` of uint8 [N, 224, 224, 3], and return their keys.
+
+        It says how much disk `forecast_for` images will take.
+        """
         rows = range(len(pixels)) if rows is None else list(rows)
         keys = [image_key(pixels[row]) for row in rows]
         missing = list({key: row for key, row in zip(keys, rows, strict=True) if not self._has(key)}.values())
@@ -76,6 +79,9 @@ class Features:
                 for encoder in self._encoders:
                     encoder.keep(some, self.options.views, 1 / len(self._encoders))
                 bar.update(len(some))
+                if not start and forecast_for and self.options.last_blocks:
+                    megabytes = forecast_for * self.read([image_key(some[0])]).half().nbytes / 1e6
+                    say(f"Tokens for {forecast_for:,} images take about {megabytes:,.0f} MB in {cache_folder()}.")
         for encoder in self._encoders:
             encoder.__dict__.pop("tower", None)
         return keys

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from feddg.errors import FedDGError
 from feddg.options import Options
 
 IMAGE_SIZE = 224
@@ -23,8 +24,22 @@ class EncoderOptions(Options):
     def _one_is_a_list(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
+    @property
+    def weights(self) -> list[str]:
+        """The models as the hub names them."""
+        return [name if "/" in name else _hub_name(name) for name in self.models]
+
     def notes(self) -> list[str]:
         return [
             f"encoder {' + '.join(self.models)}: its pretraining may include PACS and other public images, "
             "so its numbers do not compare with the papers' ResNet-18 rows"
         ]
+
+
+def _hub_name(name: str) -> str:
+    import timm
+
+    known = timm.list_pretrained(name if "." in name else f"{name}.*")
+    if not known:
+        raise FedDGError(f"unknown encoder {name!r}: use a pretrained model of timm, or owner/model on the hub")
+    return f"timm/{name if name in known else f'{name}.{timm.get_pretrained_cfg(name).tag}'}"  # type: ignore[union-attr]

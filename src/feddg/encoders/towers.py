@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import timm
 import torch
 from timm.models import VisionTransformer
 from torch import Tensor, nn
@@ -70,16 +69,6 @@ class HubTower(Tower):
 
     def pooled(self, states: Tensor) -> Tensor:
         return functional.normalize(states.float(), dim=1)
-
-
-def hub_name(name: str) -> str:
-    """A bare name of timm, such as `resnet50`, as the hub has it."""
-    if "/" in name:
-        return name
-    config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    if config is None or not config.hf_hub_id:
-        raise FedDGError(f"unknown encoder {name!r}: use a pretrained model of timm, or owner/model on the hub")
-    return config.hf_hub_id
 
 
 def open_tower(name: str, last_blocks: int = 0, *, pretrained: bool = True) -> Tower:

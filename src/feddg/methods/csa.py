@@ -72,7 +72,7 @@ class CSA(Method):
     def _paper_views(self, client: Client, batch: Batch) -> list[Tensor]:
         """A clean branch, and one that is perturbed after each block in turn."""
         model, (first, *later) = blocks(client), self.options.blocks
-        features = model.run_blocks(batch.images, until=first)
+        features = model.run_blocks(model.entry(batch), until=first)
         # Frozen blocks would leave them outside the graph.
         features = features if features.requires_grad else features.requires_grad_()
         clean = model.pool(model.run_blocks(features, after=first))
@@ -87,7 +87,7 @@ class CSA(Method):
 
     def _released_views(self, client: Client, batch: Batch) -> list[Tensor]:
         """No clean branch, no gradient through a perturbation, and BatchNorm updated by each head's ascent."""
-        model, perturbed = blocks(client), batch.images
+        model, perturbed = blocks(client), blocks(client).entry(batch)
         for done, block in zip((0, *self.options.blocks), self.options.blocks, strict=False):
             features = model.run_blocks(perturbed, after=done, until=block)
             gradient = _ascent_gradient(

@@ -41,7 +41,7 @@ def head_logits(client: Client, pooled: Tensor) -> Tensor:
     """[heads, B, classes], from pooled features [B, C]. The heads are constants."""
     heads = client.message.get("heads")
     with torch.autocast(pooled.device.type, enabled=False):
-        return pooled @ heads["weight"].mT + heads["bias"][:, None]
+        return client.model.adjusted(pooled @ heads["weight"].mT + heads["bias"][:, None])
 
 
 METHOD = Heads

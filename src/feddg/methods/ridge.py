@@ -1,15 +1,18 @@
 """A ridge head in closed form. Each client sends its statistics once, and the solution equals the centralized one."""
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from feddg.message import Message
 from feddg.methods.base import VALIDATE, Client, Method, Round, Server
+from feddg.methods.moments import class_weights
 from feddg.models.frozen import Frozen
 from feddg.options import Options
 
-STATISTICS = "statistics"
+COUNTS, STATISTICS = "counts", "statistics"
 
 
 class RidgeOptions(Options):
@@ -17,6 +20,8 @@ class RidgeOptions(Options):
     penalties: tuple[PositiveFloat, ...] = Field((0.001, 0.01, 0.1, 1.0, 10.0), min_length=1)
     # The scale changes no prediction. It turns least-squares scores into usable confidences.
     scales: tuple[PositiveFloat, ...] = Field((4.0, 6.0, 8.0, 12.0, 16.0, 24.0), min_length=1)
+    # Each class has the same weight. By default as `select_by` has it.
+    balanced: bool | None = None
 
 
 def solve(gram: Tensor, class_sums: Tensor, penalty: float) -> Tensor:
@@ -37,21 +42,34 @@ class Ridge(Method):
 
     def schedule(self, rounds: list[Round]) -> list[Round]:
         trials = len(self.options.penalties) + len(self.options.scales)
-        return [Round((STATISTICS, *(f"{VALIDATE}:{trial}" for trial in range(trials)), VALIDATE), everyone=True)]
+        sums = (COUNTS, STATISTICS) if self.options.balanced else (STATISTICS,)
+        return [Round((*sums, *(f"{VALIDATE}:{trial}" for trial in range(trials)), VALIDATE), everyone=True)]
+
+    def send(self, server: Server, exchange: str, client: str, message: Message) -> None:
+        if exchange == STATISTICS:
+            message.put(COUNTS, self.sums)
 
     def answer(self, client: Client, exchange: str) -> None:
+        if exchange == COUNTS:
+            counts = np.bincount(client.train.labels, minlength=client.classes)
+            client.reply.put_terms(COUNTS, {"classes": torch.from_numpy(counts).double()})
         if exchange != STATISTICS:
             return
+        counted = client.message.get(COUNTS).get("classes", torch.ones(client.classes))
+        roots = class_weights(counted.cpu().round(), balanced=bool(self.options.balanced)).sqrt()
         sums: dict[str, Tensor] = {}
         for batch in client.train.in_order(client.device.where, 256):
-            features = client.model.forward_features(batch).flatten(1).cpu().double()
-            targets = one_hot(batch.labels, client.classes).cpu().double()
+            root = roots[batch.labels.cpu(), None]
+            features = client.model.forward_features(batch).flatten(1).cpu().double() * root
+            targets = one_hot(batch.labels, client.classes).cpu().double() * root
             _add(sums, {"gram": features.T @ features, "class_sums": features.T @ targets})
         client.reply.put_terms(STATISTICS, sums)
 
     def finish(self, server: Server, exchange: str) -> None:
         """Score the candidate just validated, and set the next: each λ, each scale at the best λ, then the best."""
-        if exchange == VALIDATE:
+        if exchange == COUNTS:
+            self.sums = server.sums(COUNTS)
+        if exchange in (COUNTS, VALIDATE):
             return
         if exchange == STATISTICS:
             self.sums = server.sums(STATISTICS)

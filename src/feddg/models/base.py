@@ -1,6 +1,6 @@
 """What the round loop and the methods may ask of a backbone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -33,6 +33,11 @@ class Backbone(nn.Module):
     restyle: Callable[[int | str, Tensor], Tensor] | None = None
     # The values of `parts.regions` that it reads; none if it needs no parts cache.
     regions: ClassVar[tuple[str, ...]] = ()
+    # Whether `batch.parts` must hold the features of `Settings.encoder`, and its tokens. It is then given `encoder`.
+    reads_encoder: ClassVar[bool] = False
+    reads_tokens: ClassVar[bool] = False
+    # Added to the logits in training, [classes].
+    logit_adjustment: Tensor | None = None
     # Whether a CUDA graph can hold its passes: pixels alone go in, and nothing goes to or from the host.
     replayable: ClassVar[bool] = False
 
@@ -54,6 +59,9 @@ class Backbone(nn.Module):
         """The model of timm that its `body` and `head` amount to."""
         return None
 
+    def name_classes(self, classes: Sequence[str]) -> None:
+        """On the server, before training, for a backbone that can start from what the classes are called."""
+
     def forward_features(self, batch: Batch) -> Tensor:
         """The last feature map, [B, C, H, W], or [B, C, levels, H, W]."""
         raise NotImplementedError
@@ -67,7 +75,10 @@ class Backbone(nn.Module):
         return features.float().reshape(*features.shape[:2], -1).mean(dim=2)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.forward_head(self.forward_features(batch)).float()
+        return self.adjusted(self.forward_head(self.forward_features(batch)).float())
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        return logits + self.logit_adjustment if self.training and self.logit_adjustment is not None else logits
 
 
 class AveragePool(nn.Module):
@@ -88,6 +99,10 @@ class BlockBackbone(Backbone):
         super().__init__(options, classes)
         self.pooling: nn.Module = AveragePool()
 
+    def entry(self, batch: Batch) -> Tensor:
+        """What block 1 takes."""
+        return batch.images
+
     def block(self, number: int, features: Tensor) -> Tensor:
         """Block 1 takes images in [0, 1], and includes the stem."""
         raise NotImplementedError
@@ -107,13 +122,16 @@ class BlockBackbone(Backbone):
 
     def classify(self, pooled: Tensor) -> Tensor:
         with full_precision(pooled):
-            return self.head(pooled)
+            return self.adjusted(self.head(pooled))
 
     def forward_features(self, batch: Batch) -> Tensor:
-        return self.run_blocks(batch.images)
+        return self.run_blocks(self.entry(batch))
 
     def forward_head(self, features: Tensor) -> Tensor:
         return self.classify(self.pool(features))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.forward_head(self.forward_features(batch)).float()
 
 
 def normalised(

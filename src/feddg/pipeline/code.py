@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from feddg.config import Settings
+from feddg.encoders.features import features_code
+from feddg.encoders.store import code_of
 from feddg.errors import FedDGError
 from feddg.files import digest
 from feddg.meaning import file_meaning
@@ -20,7 +22,8 @@ def code_hash(settings: Settings) -> str:
     """Of all that a job may execute, so that no checkpoint outlives its code."""
     starts = [(_PACKAGE / file, _PACKAGE.parent) for file in ("pipeline/job.py", "data/images.py")]
     files = _imported([*starts, *_plugin_files(settings)])
-    used = [file for file in files if settings.parts or file.parent != _PACKAGE / "parts"]
+    unused = [_PACKAGE / "encoders"] * (not settings.encoder) + [_PACKAGE / "parts"] * (not settings.frozen_models)
+    used = [file for file in files if file.parent not in unused]
     return digest(sorted(map(file_meaning, used)))[:16]
 
 
@@ -31,7 +34,8 @@ def method_version(settings: Settings) -> str:
         for file in _imported(_plugin_files(settings))
         if not file.is_relative_to(_PACKAGE) or (file.parent.name in ("methods", "models") and file.name != "base.py")
     ]
-    return digest(sorted(map(file_meaning, own)) + parts_code(settings.parts))[:8]
+    frozen = [*features_code(), *code_of("encoders.text.embed")] if settings.encoder else parts_code(settings.parts)
+    return digest(sorted(map(file_meaning, own)) + frozen)[:8]
 
 
 def parts_code(parts: PartsOptions | None) -> list[str]:

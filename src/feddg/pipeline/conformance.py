@@ -87,7 +87,7 @@ def _with_other_target(job: Job, folder: Path) -> Job:
     """Noise for the held-out images, which are also scored after every round."""
     shutil.copytree(job.dataset.folder, folder)
     for size in image_sizes(job.settings):
-        store = np.memmap(folder / pixels_name(size), np.uint8, "r+", shape=job.dataset.pixels(size).shape)
+        store = np.memmap(folder / pixels_name(*size), np.uint8, "r+", shape=job.dataset.pixels(*size).shape)
         store[job.held_out_rows] = np.random.default_rng(0).integers(0, 256, store[job.held_out_rows].shape)
         store.flush()
     return replace(job, dataset=Dataset(folder), settings=job.settings.model_copy(update={"oracle": True}))

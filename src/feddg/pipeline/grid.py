@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from feddg.config import Settings
 from feddg.data.dataset import Dataset
 from feddg.data.split import make_split
@@ -13,10 +15,11 @@ from feddg.errors import FedDGError
 from feddg.federation.optimizers import load_optimizers
 from feddg.files import scratch_folder
 from feddg.params import Params
-from feddg.parts.cache import FORMAT, PartsCache
+from feddg.parts.cache import FORMAT
 from feddg.parts.options import IMAGE_SIZE
 from feddg.pipeline.code import code_hash
 from feddg.pipeline.cost import work_left
+from feddg.pipeline.inputs import open_cache
 from feddg.pipeline.job import Finished, Job, run_job
 from feddg.pipeline.plan import data_needs, plan_tasks
 from feddg.pipeline.prepare import prepare_planned
@@ -46,18 +49,23 @@ def grid_jobs(params: Params, work: Path) -> Iterator[list[Job]]:
 
 def fill_grid(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
     for job in one_per_cache(jobs):
-        fill_parts(job.dataset, job.settings, work, workers)
+        if job.settings.parts:
+            fill_parts(job.dataset, job.settings, work, workers)
     return run_jobs(jobs, work, workers)
 
 
 def one_per_cache(jobs: Sequence[Job]) -> list[Job]:
-    with_parts = [job for job in jobs if job.settings.parts]
-    return list({(job.dataset.name, job.settings.parts, job.settings.precision): job for job in with_parts}.values())
+    kept = {"parts", "encoder", "precision", "keep_aspect"}
+    cached = [job for job in jobs if job.settings.parts or job.settings.encoder]
+    return list({(job.dataset.name, job.settings.model_dump_json(include=kept)): job for job in cached}.values())
 
 
 def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
     """A run that fails does not stop the others. All failures are named at the end."""
     (left,) = workers.all(_work_left, [(jobs, work)])
+    # Features are no stage's output, so they are made here, and only for runs that are left.
+    for job in one_per_cache([job for job, some in zip(jobs, left, strict=True) if some and job.settings.encoder]):
+        fill_cache(job.dataset, job.settings, work, workers)
     # The runs that are done come first, so that the last ones can share out the cores.
     order = sorted(range(len(jobs)), key=lambda position: left[position] > 0)
     cores = [1] * left.count(0) + workers.cores_for(len(jobs) - left.count(0))
@@ -87,18 +95,22 @@ def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished
 
 def fill_parts(dataset: Dataset, settings: Settings, work: Path, workers: Workers) -> dict[str, Any]:
     """Compute what the cache lacks, and return the index of the data set's entries."""
+    fill_cache(dataset, settings, work, workers)
+    return workers.all(_index, [(dataset, settings, work)])[0]
+
+
+def fill_cache(dataset: Dataset, settings: Settings, work: Path, workers: Workers) -> None:
     where = dataset, settings, work
     if rows := workers.all(missing_parts, [where])[0]:
         count = workers.count * -(len(rows) // -(workers.count * _MOST_IMAGES_IN_A_SHARE))
         shares = [rows[start::count] for start in range(min(count, len(rows)))]
         # The first share's first images tell how much disk all will take.
         calls = [(*where, share, len(rows) * (share is shares[0])) for share in shares]
-        with metering("parts" if settings.image_size else "features", len(rows)) as meter:
+        with metering("parts" if settings.parts and settings.image_size else "features", len(rows)) as meter:
             for done, (_, outcome) in enumerate(workers.each(_fill, calls), start=1):
                 if isinstance(outcome, Exception):
                     raise FedDGError(describe_failure(outcome)) from outcome
                 meter.reach(done * (len(rows) // len(shares)))
-    return workers.all(_fill, [(*where, None)])[0]
 
 
 def _work_left(jobs: Sequence[Job], work: Path) -> list[float]:
@@ -106,20 +118,25 @@ def _work_left(jobs: Sequence[Job], work: Path) -> list[float]:
 
 
 def missing_parts(dataset: Dataset, settings: Settings, work: Path) -> list[int]:
-    return _cache(settings, work).missing(dataset.pixels(IMAGE_SIZE))
+    cache, pixels = _cache(dataset, settings, work)
+    return cache.missing(pixels)
 
 
-def _fill(
-    dataset: Dataset, settings: Settings, work: Path, rows: list[int] | None, forecast_for: int = 0
-) -> dict[str, Any]:
+def _fill(dataset: Dataset, settings: Settings, work: Path, rows: list[int], forecast_for: int) -> None:
     keep_freed_memory()
-    cache = _cache(settings, work)
-    return {"format": FORMAT, "cache": cache.key, "images": cache.fill(dataset.pixels(IMAGE_SIZE), rows, forecast_for)}
+    cache, pixels = _cache(dataset, settings, work)
+    cache.fill(pixels, rows, forecast_for)
 
 
-def _cache(settings: Settings, work: Path) -> PartsCache:
-    assert settings.parts is not None
-    return PartsCache(settings.parts, select_device(settings.precision), work)
+def _index(dataset: Dataset, settings: Settings, work: Path) -> dict[str, Any]:
+    cache, pixels = _cache(dataset, settings, work)
+    return {"format": FORMAT, "cache": cache.key, "images": cache.fill(pixels)}
+
+
+def _cache(dataset: Dataset, settings: Settings, work: Path) -> tuple[Any, np.ndarray]:
+    return open_cache(settings, select_device(settings.precision), work), dataset.pixels(
+        IMAGE_SIZE, settings.keep_aspect
+    )
 
 
 def _run_same_code(job: Job, work: Path, code: str, cores: int) -> Finished:
