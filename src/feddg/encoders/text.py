@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from feddg.encoders.store import Store, code_of
 from feddg.files import digest
-from feddg.weights.hub import parameter_names
+from feddg.weights.hub import TEXT_TOWER, parameter_names
 from feddg.weights.transformers_hub import from_hub
 
 # Fixed beforehand. None names a style, such as a photo or a sketch, that a held-out domain might have.
@@ -18,7 +18,7 @@ _PROMPTS_AT_ONCE = 32
 
 
 def has_text_tower(model: str) -> bool:
-    return any(name.startswith("text_model.") for name in parameter_names(model))
+    return any(name.startswith(TEXT_TOWER) for name in parameter_names(model))
 
 
 def text_head(model: str, descriptions: Sequence[str]) -> Tensor:

@@ -30,6 +30,7 @@ PINNED = {
 }
 SAM_WEIGHTS = {"vit_b": "facebook/sam-vit-base", "vit_l": "facebook/sam-vit-large", "vit_h": "facebook/sam-vit-huge"}
 FILE_NAME = "model.safetensors"
+TEXT_TOWER = "text_model."
 
 
 def repository(name: str) -> str:
@@ -65,8 +66,9 @@ def parameter_names(name: str) -> list[str]:
 
 
 def parameter_count(name: str) -> int:
+    """Without any text tower, which no image passes through."""
     with safe_open(weights_file(name), "pt") as file:
-        names = file.keys()
+        names = [tensor for tensor in parameter_names(name) if not tensor.startswith(TEXT_TOWER)]
         return sum(math.prod(file.get_slice(tensor).get_shape()) for tensor in names)
 
 
