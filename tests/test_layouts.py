@@ -146,3 +146,12 @@ def test_a_group_that_the_given_split_divides_is_named(tmp_path):
     (tmp_path / "sites/list.csv").write_text("\n".join(["path,domain,label,split,group", *rows]))
     (warning,) = ingested(tmp_path, [], "list.csv").warnings
     assert f"divides 1 group, which flatters its scores: {names[1]} of north is in test and " in warning
+
+
+def test_an_independent_split_moves_no_image_when_another_is_taken_out():
+    items = [Item("", "north", "cat", str(number), group=f"p{number // 2}" * (number < 20)) for number in range(60)]
+    sides = random_sides(items, options := SplitOptions(independent=True, validation=0.3))
+    assert 8 < sides.count("validation") < 28
+    assert sides[:20:2] == sides[1:20:2]
+    for gone in range(60):
+        assert random_sides(items[:gone] + items[gone + 1 :], options) == sides[:gone] + sides[gone + 1 :]

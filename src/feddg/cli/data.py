@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument
 
+from feddg.cli.columns import DomainColumn, GroupColumn, GroupPattern, LabelColumn, PathColumn, named_columns
 from feddg.cli.common import AsJson, Data, json_text
 from feddg.errors import FedDGError
 
@@ -19,15 +20,27 @@ def draw(folder: Annotated[Path, Argument(help="A new folder.")]) -> None:
     draw_demo(folder, per_class=5)
 
 
-def check(data: Data, as_json: AsJson = False) -> None:
+def check(
+    data: Data,
+    as_json: AsJson = False,
+    path_column: PathColumn = None,
+    domain_column: DomainColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    group_pattern: GroupPattern = None,
+) -> None:
     """Count the images, and name what would spoil a result. One site's <class>/<image> folder will do."""
     from feddg.data.check import check_listing
     from feddg.data.sources import open_data
     from feddg.files import scratch_folder, work_directory
-    from feddg.progress import aligned
+    from feddg.progress import aligned, say
 
+    columns = named_columns(path_column, domain_column, label_column, group_column, group_pattern)
     with scratch_folder() as scratch:
-        found = check_listing(open_data(data, work_directory(scratch), one_site=True).listing)
+        listing = open_data(data, work_directory(scratch), one_site=True, columns=columns).listing
+        for reading in listing.readings:
+            say(reading)
+        found = check_listing(listing)
     domains, classes, images = found.totals(0), found.totals(1), found.counts.total()
     if as_json:
         typer.echo(json_text({"images": images, "classes": classes, "domains": domains, "problems": found.problems}))

@@ -1,8 +1,19 @@
-"""What the user says about a label file's columns, and about where the patient stands in a path."""
+"""Tells which column of a label file holds what: as the user says, or else by its header."""
 
-from collections.abc import Mapping
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
 
 from feddg.options import Options, validated
+
+# The first that a file has is taken. Case, spaces and punctuation do not count.
+HEADERS = {
+    "path": ("path", "filepath", "imagepath", "filename", "file", "image", "imagename", "imageid"),
+    "domain": ("domain", "site"),
+    "label": ("label", "class"),
+    "split": ("split",),
+    "group": ("group", "patient", "patientid", "subjectid", "lesionid"),
+}
 
 
 class Columns(Options):
@@ -23,3 +34,28 @@ ColumnNames = Columns | Mapping[str, str | None] | None
 
 def columns_of(names: ColumnNames) -> Columns:
     return names if isinstance(names, Columns) else validated(Columns, dict(names or {}), "columns")
+
+
+def named_by_user(columns: Columns) -> dict[str, str]:
+    """Role -> header."""
+    return {role: name for role in HEADERS if (name := getattr(columns, f"{role}_column", None))}
+
+
+def find_columns(header: Sequence[str], columns: Columns) -> dict[str, int]:
+    """Role -> position, for the roles that this row has a header for."""
+    keys, named = list(map(header_key, header)), named_by_user(columns)
+    found = {
+        role: header.index(name) if name in header else keys.index(header_key(name))
+        for role, name in named.items()
+        if header_key(name) in keys
+    }
+    free = set(keys) - {keys[position] for position in found.values()}
+    settled = {*named, *["group"] * (columns.group_column == "" or bool(columns.group_pattern))}
+    for role in HEADERS.keys() - settled:
+        if key := next((key for key in HEADERS[role] if key in free), None):
+            found[role] = keys.index(key)
+    return found
+
+
+def header_key(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name

@@ -15,10 +15,10 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from feddg.data.bit_depth import bits_used, is_sixteen_bit, to_eight_bits
 from feddg.data.remarks import printable
-from feddg.data.signatures import undecodable_format
-from feddg.errors import FedDGError
+from feddg.data.signatures import special_format
+from feddg.errors import FedDGError, require_extra
 
-FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
+FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "AVIF")
 MAX_PIXELS = 250_000_000
 # A bundle names the rule that it was trained under, so a rule never changes: add another.
 DECODING = 2
@@ -37,6 +37,8 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _ROWS_AT_ONCE = 256
+_ALSO_TIFF = "both DICOM and TIFF, and read as TIFF, without the rescale and window"
+_PAGED = "with several pages or frames, of which only the first is read"
 
 
 class UnreadableImage(FedDGError):
@@ -51,7 +53,8 @@ class Decoded:
     # The depth that 16-bit values were scaled from.
     bits: int | None = None
     differs_from_rule_1: bool = False
-    has_more_pages: bool = False
+    # Each goes on from "3 images".
+    caveats: tuple[str, ...] = ()
 
 
 def describe_decoding(decoding: int) -> str:
@@ -70,10 +73,12 @@ def decode_in_detail(path: Path, *, decoding: int = DECODING, allow_truncated: b
     with _reading(path, allow_truncated):
         if path.stat().st_size == 0:
             raise UnreadableImage(path, "the file is empty")
-        with Image.open(path, formats=FORMATS) as image:
-            _check_size(image, path)
-            deep = _dark_sixteen_bit_colour(image, path) if decoding > 1 else None
-            return replace(_as_seen(image, decoding, deep), has_more_pages=_has_more_pages(image))
+        if (kind := special_format(path)) != "DICOM":
+            return _from_pillow(path, decoding, _with_heic() if kind == "HEIC" else FORMATS)
+        # Some DICOM files are TIFF files too, which these rules read as such.
+        with suppress(Exception):
+            return replace(_from_pillow(path, decoding), caveats=(_ALSO_TIFF,))
+        return _from_dicom(path, decoding)
 
 
 def from_memory(image: Image.Image | np.ndarray, decoding: int = DECODING) -> Image.Image:
@@ -81,9 +86,9 @@ def from_memory(image: Image.Image | np.ndarray, decoding: int = DECODING) -> Im
     describe_decoding(decoding)
     if not isinstance(image, Image.Image | np.ndarray):
         raise FedDGError(f"an image is a path, a Pillow image or a NumPy array, and this is a {type(image).__name__}")
+    opened = _from_array(image, decoding) if isinstance(image, np.ndarray) else image
     with _reading(name := getattr(image, "filename", None) or "in memory"):
-        opened = _from_array(image, decoding) if isinstance(image, np.ndarray) else image
-        _check_size(opened, name)
+        _check_size(opened.size, name)
         return _as_seen(opened, decoding).image
 
 
@@ -115,14 +120,17 @@ def _reading(path: Path | str, allow_truncated: bool = False) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except FedDGError:
+    except UnreadableImage:
         raise
+    except FedDGError as error:
+        raise UnreadableImage(path, str(error)) from error
     except MemoryError as error:
         raise UnreadableImage(path, "it does not fit in memory, and needs scaling down") from error
     except UnidentifiedImageError as error:
-        other = undecodable_format(Path(path))
+        other, known = special_format(Path(path)), (*FORMATS, "HEIC", "DICOM")
         what = f"{other}, which is" if other else "damaged, or"
-        raise UnreadableImage(path, f"it is {what} none of {', '.join(FORMATS)}") from error
+        cause = f"it is {other}, and damaged" if other in known else f"it is {what} none of {', '.join(known)}"
+        raise UnreadableImage(path, cause) from error
     except (OSError, ValueError, SyntaxError) as error:
         raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from error
     except Exception as error:  # Pillow's parsers meet damaged input with errors of any type.
@@ -131,11 +139,35 @@ def _reading(path: Path | str, allow_truncated: bool = False) -> Iterator[None]:
         ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = before
 
 
-def _check_size(image: Image.Image, path: Path | str) -> None:
-    if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImage(path, f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-    if 0 in image.size:
+def _check_size(size: tuple[int, int], path: Path | str) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UnreadableImage(path, f"{size[0]}x{size[1]} is over the limit of {MAX_PIXELS:,} pixels")
+    if 0 in size:
         raise UnreadableImage(path, "it has no pixels")
+
+
+def _from_pillow(path: Path, decoding: int, formats: tuple[str, ...] = FORMATS) -> Decoded:
+    with Image.open(path, formats=formats) as image:
+        _check_size(image.size, path)
+        deep = _dark_sixteen_bit_colour(image, path) if decoding > 1 else None
+        return replace(_as_seen(image, decoding, deep), caveats=(_PAGED,) * _has_more_pages(image))
+
+
+def _from_dicom(path: Path, decoding: int) -> Decoded:
+    from feddg.data.dicom import open_dicom, shown
+
+    stored = open_dicom(path)
+    _check_size((stored.Columns, stored.Rows), path)
+    image, caveats = shown(stored)
+    return replace(_as_seen(image, decoding), caveats=tuple(caveats))
+
+
+def _with_heic() -> tuple[str, ...]:
+    require_extra("pillow_heif", "codecs")
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    return (*FORMATS, "HEIF")
 
 
 def _as_seen(image: Image.Image, decoding: int, deep: np.ndarray | None = None) -> Decoded:

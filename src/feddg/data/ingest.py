@@ -28,6 +28,8 @@ def ingest(
     decoding: int = DECODING,
 ) -> Dataset:
     """Prints the data set's warnings."""
+    for reading in listing.readings:
+        say(reading)
     notes, items = Notes(), []
     images = read_images(in_manifest_order(listing), skip_unreadable=skip_unreadable, decoding=decoding, notes=notes)
     with building(folder) as fresh, ExitStack() as files:
@@ -73,18 +75,29 @@ def read_images(
     """One at a time, in the listing's order."""
     notes.begin(listing)
     for found in progress(listing.images, "images", unit="image"):
-        try:
-            decoded = _decode(found, listing.keep_truncated, decoding, notes)
-        except UnreadableImage as error:
-            if not skip_unreadable:
-                raise FedDGError(
-                    f"cannot read the image {found.path}: {error.cause}. Mend it, or leave such images out with "
-                    "--skip-unreadable (skip_unreadable in params.yaml). `feddg check` lists them all"
-                ) from error
-            notes.skip(found, error.cause)
-            continue
-        notes.read(found, decoded)
-        yield found, decoded.image
+        image = read_image(
+            found, notes, skip_unreadable=skip_unreadable, decoding=decoding, keep_truncated=listing.keep_truncated
+        )
+        if image is not None:
+            yield found, image
+
+
+def read_image(
+    found: Found, notes: Notes, *, skip_unreadable: bool = False, decoding: int = DECODING, keep_truncated: bool = False
+) -> Image.Image | None:
+    """None for one that is skipped."""
+    try:
+        decoded = _decode(found, keep_truncated, decoding, notes)
+    except UnreadableImage as error:
+        if not skip_unreadable:
+            raise FedDGError(
+                f"cannot read the image {found.path}: {error.cause}. Mend it, or leave such images out with "
+                "--skip-unreadable (skip_unreadable in params.yaml). `feddg check` lists them all"
+            ) from error
+        notes.skip(found, error.cause)
+        return None
+    notes.read(found, decoded)
+    return decoded.image
 
 
 def _decode(found: Found, keep_truncated: bool, decoding: int, notes: Notes) -> Decoded:

@@ -7,13 +7,14 @@ import numpy as np
 from PIL import Image
 
 from feddg.data.images import Decoded
-from feddg.data.remarks import counted, some
+from feddg.data.remarks import Tally, counted, some
 from feddg.data.scan import Found, Listing
 
 # Of 256. Twelve bits read as sixteen span 16.
 _FLAT_SPAN = 16
 # The share of pixels at each end that does not count, so that a hot pixel cannot hide a flat image.
 _OUTLIERS = 0.0005
+_FLAT = "almost flat once decoded, with next to nothing for a model to see"
 
 
 @dataclass
@@ -25,9 +26,8 @@ class Notes:
     differs_from_rule_1: bool = False
     _remarks: list[str] = field(default_factory=list)
     _unread_domains: set[str] = field(default_factory=set)
-    _flat: list[str] = field(default_factory=list)
-    _paged: list[str] = field(default_factory=list)
-    _by_depth: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    _caveats: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    _by_depth: dict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
 
     def begin(self, listing: Listing) -> None:
         self._remarks += listing.remarks
@@ -40,12 +40,10 @@ class Notes:
     def read(self, found: Found, decoded: Decoded) -> None:
         self._unread_domains.discard(found.domain)
         self.differs_from_rule_1 |= decoded.differs_from_rule_1
-        if _is_flat(decoded.image):
-            self._flat.append(found.path)
-        if decoded.has_more_pages:
-            self._paged.append(found.path)
+        for caveat in (*[_FLAT] * _is_flat(decoded.image), *decoded.caveats):
+            self._caveats[caveat].add(found.path)
         if decoded.bits:
-            self._by_depth[decoded.bits].append(found.path)
+            self._by_depth[decoded.bits].add(found.path)
 
     def warnings(self, *, with_skipped: bool = True) -> list[str]:
         """Once every image has been read."""
@@ -53,15 +51,14 @@ class Notes:
         kinds = {
             "skipped as unreadable": skipped,
             "truncated, and decoded as far as the data goes": self.truncated,
-            "almost flat once decoded, with next to nothing for a model to see": self._flat,
-            "with several pages or frames, of which only the first is read": self._paged,
         }
         found = [f"{counted(len(paths), 'image')} {kind}: {some(paths)}" for kind, paths in kinds.items() if paths]
+        found += [f"{counted(paths.count, 'image')} {caveat}: {paths}" for caveat, paths in self._caveats.items()]
         if self._unread_domains:
             found.append(f"no image of these sites can be read: {some(sorted(self._unread_domains), most=20)}")
         if len(self._by_depth) > 1:
             depths = [
-                f"{len(paths):,} from {bits} bits, such as {some(paths[:1])}"
+                f"{paths.count:,} from {bits} bits, such as {some(paths.first[:1])}"
                 for bits, paths in sorted(self._by_depth.items())
             ]
             found.append(f"16-bit images are scaled differently, so brightness does not compare: {'; '.join(depths)}")

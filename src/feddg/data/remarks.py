@@ -1,6 +1,7 @@
 """Wording for warnings that stay short, however many files they are about."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 MOST_NAMED = 3
 _LONGEST_NAME = 400
@@ -15,6 +16,21 @@ def some(names: Sequence[str], separator: str = ", ", most: int = MOST_NAMED) ->
     shown = [name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..." for name in names[:most]]
     text = separator.join(shown + [f"and {len(names) - most:,} more"] * (len(names) > most))
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+@dataclass
+class Tally:
+    """Counts names, and keeps only those that a warning has room for."""
+
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def add(self, name: str) -> None:
+        self.count += 1
+        self.first += [name] * (self.count <= MOST_NAMED)
+
+    def __str__(self) -> str:
+        return some(self.first) + f", and {self.count - MOST_NAMED:,} more" * (self.count > MOST_NAMED)
 
 
 def printable(name: str) -> str:

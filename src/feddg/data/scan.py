@@ -1,6 +1,7 @@
 """Lists the images in folders, and accounts for every other file but litter."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from feddg.errors import FedDGError
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "ehthumbs.db", "@eadir", "$recycle.bin", "icon\r"}
 _LITTER |= {"system volume information", "lost+found"}
+_PAPERS = r"(readme|licen[cs]e)([-_][\w-]+)?(\.(md|txt|rst))?"
+_VOLUMES = r"\.(nii(\.gz)?|nrrd|mh[ad]|czi|lif|nd2|bif|mrxs|ndpi|scn|svs)$"
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,14 @@ class Listing:
     # Worth telling the user, but no reason to stop.
     remarks: list[str] = field(default_factory=list)
     keep_truncated: bool = False
+    # How the data was understood, where the user did not say. Sentences.
+    readings: list[str] = field(default_factory=list)
+    # Where the groups are from, unless that is patient folders or a column named group.
+    groups_from: str | None = None
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 def clean_name(name: str) -> str:
@@ -54,7 +61,7 @@ def sort_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The images and the other files, at any depth, in order of name."""
     images: list[Path] = []
     others: list[Path] = []
-    for file in _files(folder):
+    for file in walk_files(folder):
         (images if is_picture(file) else others).append(file)
     return images, others
 
@@ -64,18 +71,24 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def passed_over(others: Sequence[Path]) -> list[str]:
-    """The remark, if any, on files that are not images."""
-    if not others:
+    """The remark, if any, on files that are neither images nor their README or licence."""
+    if not (others := [file for file in others if not re.fullmatch(_PAPERS, file.name, re.IGNORECASE)]):
         return []
     kinds = Counter(printable(file.suffix.lower()) or "without a suffix" for file in others)
     tally = some([f"{count:,} {kind}" for kind, count in kinds.most_common()], most=5)
     names = some([printable(file.as_posix()) for file in others], most=5)
-    return [f"{counted(len(others), 'file')} passed over, being no image that feddg knows ({tally}): {names}"]
+    has_volumes = any(re.search(_VOLUMES, file.name, re.IGNORECASE) for file in others)
+    advice = "; save the slices or tiles of a volume or whole slide as images" * has_volumes
+    return [f"{counted(len(others), 'file')} passed over, being no image that feddg knows{advice} ({tally}): {names}"]
 
 
 def scan_folder(folder: Path, *, one_site: bool = False) -> Listing:
     """With `one_site`, `<class>/<image>` will do."""
-    images, others = ([file.relative_to(folder) for file in files] for files in sort_files(folder))
+    return place_files(folder, *sort_files(folder), one_site=one_site)
+
+
+def place_files(folder: Path, images: Sequence[Path], others: Sequence[Path], *, one_site: bool) -> Listing:
+    images, others = ([file.relative_to(folder) for file in files] for files in (images, others))
     if not images:
         raise FedDGError(". ".join([f"{folder} holds no images", *passed_over(others)]))
     paths = [tuple(map(clean_name, image.parts)) for image in images]
@@ -105,13 +118,15 @@ def list_unlabelled(paths: Sequence[Path]) -> Listing:
     return Listing(found, remarks)
 
 
-def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Links are followed, short of a loop."""
     if (real := folder.resolve()) in above:
         return
-    for entry in sorted(os.scandir(folder), key=lambda entry: clean_name(entry.name)):
-        if not is_litter(entry.name):
-            yield from _files(Path(entry), above | {real}) if entry.is_dir() else [Path(entry)]
+    # Names alone, since a folder may hold millions.
+    for name in sorted(os.listdir(folder), key=clean_name):  # noqa: PTH208
+        if not is_litter(name):
+            entry = folder / name
+            yield from walk_files(entry, above | {real}) if entry.is_dir() else [entry]
 
 
 def _imageless_folders(images: Sequence[Path], others: Sequence[Path]) -> list[str]:

@@ -25,10 +25,13 @@ class SplitOptions(Options):
     seed: int = Field(0, ge=0)
     # What is scored of the held-out domain: all of it, or the part that it would not train on as a source.
     score: Literal["whole", "test"] = "whole"
+    # No image's side depends on another image, as differential privacy needs. Classes are then not balanced.
+    independent: bool = False
 
     @property
     def name(self) -> str:
-        return "published" if self.kind == "published" else f"random-{self.validation:g}-{self.seed}"
+        random = f"random-{self.validation:g}-{self.seed}{'-independent' * self.independent}"
+        return "published" if self.kind == "published" else random
 
 
 def make_split(dataset: Dataset, options: SplitOptions) -> Split:
@@ -61,6 +64,8 @@ def read_split(path: Path, dataset: Dataset) -> Split:
 
 def random_sides(items: Sequence[Item], options: SplitOptions) -> list[str]:
     """Each item's own side where it has one. A domain with no validation images of its own gives some of `train`."""
+    if options.independent:
+        return [item.side or _drawn_alone(item, options) for item in items]
     validated = {item.domain for item in items if item.side == "validation"}
     sides = [None if item.side == "train" and item.domain not in validated else item.side for item in items]
     open_rows = defaultdict(list)
@@ -71,6 +76,11 @@ def random_sides(items: Sequence[Item], options: SplitOptions) -> list[str]:
         for row, side in zip(rows, _draw([items[row] for row in rows], options), strict=True):
             sides[row] = side
     return list(map(str, sides))
+
+
+def _drawn_alone(item: Item, options: SplitOptions) -> str:
+    chance = int(digest(options.seed, item.group or item.sha256)[:8], 16) / 16**8
+    return "validation" if chance < options.validation else "train"
 
 
 def _draw(items: Sequence[Item], options: SplitOptions) -> list[str]:
