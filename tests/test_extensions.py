@@ -157,7 +157,7 @@ def test_a_reply_is_terms_of_a_sum_where_the_method_allows(experiment, changes, 
 def test_only_what_trains_travels(others, dataset, tmp_path, traffic):
     changes = {"components": [f"{HERE}:HeadOnly", *others], "freeze_batch_norm": True}
     result, weights = train(dataset, tmp_path, changes=changes)
-    assert {name.rpartition("/")[2] for name in traffic[-1]} == {"head.weight", "head.bias", "weights"}
+    assert {name.rpartition("/")[2] for name in traffic[-1]} == {"head.weight", "head.bias", "weights", "steps", "loss"}
     assert result["curve"][-1]["down"]["validate"] < 3 * 1000
     assert (result["parameters"]["trained"], "blocks.0.0.weight" in weights) == (32 * 5 + 5, True)
 

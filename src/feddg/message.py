@@ -62,9 +62,17 @@ def saved(message: Message) -> bytes:
 
 def read_saved(path: Path, where: torch.device) -> Message:
     with path.open("rb") as file:
-        content = file.read(max(path.stat().st_size - _HASH_BYTES, 0))
-        if hashlib.sha256(content).digest() != file.read():
-            raise Damaged(f"{path} is damaged")
+        return _checked(file.read(max(path.stat().st_size - _HASH_BYTES, 0)), file.read(), str(path), where)
+
+
+def loaded(stored: bytes) -> Message:
+    """From `saved`, on the processor."""
+    return _checked(stored[:-_HASH_BYTES], stored[-_HASH_BYTES:], "a stored reply", torch.device("cpu"))
+
+
+def _checked(content: bytes, hashed: bytes, name: str, where: torch.device) -> Message:
+    if hashlib.sha256(content).digest() != hashed:
+        raise Damaged(f"{name} is damaged")
     tensors = load(content)
     meta = json.loads(tensors.pop(_META).numpy().tobytes())
-    return Message({name[1:]: tensors[name].to(where) for name in sorted(tensors)}, meta)
+    return Message({key[1:]: tensors[key].to(where) for key in sorted(tensors)}, meta)

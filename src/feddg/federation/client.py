@@ -20,15 +20,32 @@ from feddg.federation.optimizers import learning_rate, optimizer_state, restore_
 from feddg.federation.options import Training
 from feddg.federation.roles import Roles
 from feddg.message import TERMS, Message
-from feddg.methods.base import TRAIN, VALIDATE, VALIDATION, WEIGHTS, Method, Pass, kind_of, overrides, read_singly
+from feddg.methods.base import (
+    NOISED,
+    TRAIN,
+    VALIDATE,
+    VALIDATION,
+    VARIANCE,
+    WEIGHTS,
+    Method,
+    Pass,
+    kind_of,
+    overrides,
+    read_singly,
+)
 from feddg.models.base import Backbone, BlockBackbone
 from feddg.models.inference import predict_logits
+from feddg.privacy.accounting import make_plan
+from feddg.privacy.claims import check_covered
+from feddg.privacy.dp_sgd import PrivateGradient, check_model
+from feddg.privacy.noise import secret_stream
+from feddg.privacy.sums import bounded_sum, units_of, validation_rows
 from feddg.progress import count_work
 from feddg.scores import Summary
 from feddg.seeds import derive_seed, generator
 
 # The groups of a reply's terms, besides the weights.
-SHARE, SUMMARY = "share", "summary"
+SHARE, SUMMARY, TRAINING = "share", "summary", "training"
 _OPTIMIZER = "optimizer"
 _MOMENTA = ("/momentum_buffer", "/exp_avg")
 _REPORTED_LOSSES = 4
@@ -52,7 +69,7 @@ class ClientSetup:
 
 
 def respond(setup: ClientSetup, state: Message, message: Message) -> tuple[Message, Message]:
-    client = LocalClient(setup, state, message)
+    client = (PrivateClient if setup.training.privacy.private else LocalClient)(setup, state, message)
     torch.manual_seed(derive_seed(setup.seed, setup.name, client.round, client.exchange))
     _load_weights(setup, message)
     if kind_of(client.exchange) == TRAIN:
@@ -60,8 +77,7 @@ def respond(setup: ClientSetup, state: Message, message: Message) -> tuple[Messa
     elif kind_of(client.exchange) == VALIDATE:
         client.score()
     else:
-        for method in client.methods:
-            method.answer(client, client.exchange)
+        client.answer()
     for method in client.methods:
         method.filter_reply(client, client.exchange)
     client.reply.meta = json.loads(json.dumps(client.reply.meta))
@@ -110,6 +126,13 @@ class LocalClient:
     def validate(self) -> dict[str, float]:
         return _counts(self._summary())
 
+    def release(self, left: Tensor, right: Tensor) -> None:
+        raise FedDGError("a method that releases noised sums needs privacy.epsilon")
+
+    def answer(self) -> None:
+        for method in self.methods:
+            method.answer(self, self.exchange)
+
     def score(self) -> None:
         summary = self._summary()
         self.reply.put_terms(SUMMARY, {name: torch.from_numpy(array) for name, array in vars(summary).items()})
@@ -141,9 +164,14 @@ class LocalClient:
         for method in self.methods:
             method.end(self)
         self._keep_optimizer()
-        self._send_weights()
-        self.reply.meta.update(images=len(self.train), steps=self.steps, loss=float(losses.mean()))
-        self.reply.meta["first_losses"] = losses[:_REPORTED_LOSSES].tolist()
+        share = float(next(method for method in self.methods if method.aggregates).weight_in_mean(self))
+        self._send_weights(share, steps=self.steps, loss=self.steps * float(losses.mean()))
+        if not self._setup.training.privacy.hides:
+            self.reply.meta.update(images=len(self.train), steps=self.steps, loss=float(losses.mean()))
+            self.reply.meta["first_losses"] = losses[:_REPORTED_LOSSES].tolist()
+        elif self.reply.get(WEIGHTS):
+            # The server weighs what it reads singly, and cannot read the masked share.
+            self.reply.meta.update(images=len(self.train), share=share)
 
     def _summary(self) -> Summary:
         logits = predict_logits(self.model, self.validation, self.device) if len(self.validation) else None
@@ -166,14 +194,14 @@ class LocalClient:
                 self.state.tensors[f"{_OPTIMIZER}/{name}"] = tensor.bfloat16() if name.endswith(_MOMENTA) else tensor
             self.state.meta[_OPTIMIZER] = {"phase": self.phase, "counters": counters}
 
-    def _send_weights(self) -> None:
+    def _send_weights(self, share: float, **training: float) -> None:
         """As terms of the mean, but for those that a method reads client by client."""
         roles, singly = self._setup.roles, read_singly(self.methods)
-        share = float(next(method for method in self.methods if method.aggregates).weight_in_mean(self))
         weights = roles.without_frozen(self.model.state_dict())
         self.reply.put(WEIGHTS, {n: weights.pop(n) for n in list(weights) if f"{WEIGHTS}/{n}".startswith(singly)})
         self.reply.tensors.update({f"{TERMS}/{WEIGHTS}/{n}": t for n, t in roles.terms(weights, share).items()})
         self.reply.put_terms(SHARE, {WEIGHTS: torch.tensor(share, dtype=torch.float64)})
+        self.reply.put_terms(TRAINING, {n: torch.tensor(value, dtype=torch.float64) for n, value in training.items()})
 
     def _enter_training(self) -> None:
         self.model.train()
@@ -234,6 +262,61 @@ class LocalClient:
                 "try a lower optimizer.lr"
             )
         return loss
+
+
+class PrivateClient(LocalClient):
+    """With differential privacy. Nothing that depends on its images leaves without noise, not even an error."""
+
+    def __init__(self, setup: ClientSetup, state: Message, message: Message) -> None:
+        super().__init__(setup, state, message)
+        self._privacy, self._stream = setup.training.privacy, secret_stream()
+        check_covered({type(method).__name__: type(method) for method in self.methods}, self._privacy)
+        # The server has no say in the noise or the steps.
+        self._planned = make_plan(setup.training, self.methods)[self.round, self.exchange]
+        self._released: dict[str, Tensor] = {}
+
+    def release(self, left: Tensor, right: Tensor) -> None:
+        self._release(left, right, self.train)
+
+    def answer(self) -> None:
+        super().answer()
+        self._reply_with_release()
+
+    def score(self) -> None:
+        images, by_class = self.validation, self._setup.training.select_by == "balanced_accuracy"
+        logits = predict_logits(self.model, images, self.device) if len(images) else torch.zeros(0, self.classes)
+        self._release(*validation_rows(logits, images.labels, by_class=by_class), images)
+        self._reply_with_release()
+
+    def fit(self) -> None:
+        training, meta, steps = self._setup.training, self.message.meta, self._planned.steps
+        check_model(self.model, freeze_batch_norm=training.freeze_batch_norm)
+        rate = partial(learning_rate, training.optimizer, meta["phase_round"] - 1, meta["phase_rounds"])
+        self._restore_optimizer(rate())
+        buffers = [buffer.clone() for buffer in self.model.eval().buffers()]
+        gradient = PrivateGradient(self.model, self.train, training.augment, self.device, self._privacy, self._stream)
+        for self.steps in range(1, steps + 1):
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate(self.steps / steps)
+            gradient.set(self._planned, training.batch_size)
+            self.optimizer.step()
+        if not all(map(torch.equal, buffers, self.model.buffers())):
+            raise FedDGError("privacy.epsilon does not cover a backbone whose buffers change as it reads images")
+        self._keep_optimizer()
+        # A site's image count is private too. A larger site's steps are longer instead.
+        self._send_weights(1, steps=steps)
+
+    def _release(self, left: Tensor, right: Tensor, images: Examples) -> None:
+        total = bounded_sum(left, right, units_of(images, self._privacy.unit))
+        variance = torch.tensor(self._planned.noise**2 / self._privacy.noise_shares, dtype=torch.float64)
+        noised = total + variance.sqrt() * self._stream.normal(total.shape)
+        # The low bits of a sum of floats tell of its parts, so they are dropped.
+        self._released = {self.exchange: ((noised * 1024).round() / 1024).float(), VARIANCE: variance}
+
+    def _reply_with_release(self) -> None:
+        """The last release is the whole reply, whatever else a method has put there."""
+        self.reply = Message()
+        self.reply.put_terms(NOISED, self._released)
 
 
 def _through(method: Method, client: LocalClient, backward: Step, batch: Batch) -> Tensor:

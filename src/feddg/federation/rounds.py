@@ -11,7 +11,8 @@ from feddg.federation.roles import Roles, Weights
 from feddg.federation.runtime import Runtime
 from feddg.federation.server import LoopServer
 from feddg.message import Message
-from feddg.methods.base import VALIDATE, Method, Round
+from feddg.methods.base import VALIDATE, Method, Round, scheduled
+from feddg.privacy.accounting import private_schedule
 from feddg.progress import progress
 from feddg.scores import Metric, merit
 
@@ -63,9 +64,8 @@ def train_rounds(
 
 
 def make_schedule(methods: Sequence[Method], training: Training) -> list[Round]:
-    schedule = [Round()] * training.rounds
-    for method in methods:
-        schedule = method.schedule(schedule)
+    schedule = scheduled(methods, training.rounds)
+    schedule = private_schedule(schedule) if training.privacy.private else schedule
     if not any(each.is_scored for each in schedule):
         raise FedDGError(f"no round ends with the exchange {VALIDATE!r}, so none could be selected")
     return schedule

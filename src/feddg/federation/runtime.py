@@ -1,21 +1,31 @@
 """Carries messages to clients that live on this machine."""
 
+import secrets
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import starmap
+from pathlib import Path
 from typing import Protocol
+
+import torch
 
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import ClientSetup, respond
+from feddg.files import digest
 from feddg.forks import Forks
 from feddg.message import Message
 from feddg.methods.base import VALIDATE, kind_of
+from feddg.privacy.accounting import make_plan
+from feddg.privacy.guard import Guard
+from feddg.privacy.masks import Keys, public_of
+from feddg.privacy.summing import is_opening, masked_exchange
 
 MessageFor = Callable[[str], Message]
 Replies = Iterator[tuple[str, Message]]
 
 
 def changes_state(message: Message) -> bool:
-    return kind_of(message.meta["exchange"]) != VALIDATE
+    return kind_of(message.meta["exchange"]) != VALIDATE and not is_opening(message)
 
 
 class Runtime(Protocol):
@@ -28,11 +38,20 @@ class Runtime(Protocol):
 
 
 class Local:
-    """Clients take turns in `processes`, with their state on disk between turns, so memory does not grow with them."""
+    """Clients take turns in `processes`, with their state on disk between turns, so memory does not grow with them.
 
-    def __init__(self, setups: Sequence[ClientSetup], checkpoint: Checkpoint, processes: int = 1) -> None:
+    With masks or noise each has a guard, as a site has. Its journal must outlast the checkpoint: a run that is
+    trained again then repeats its noise, and releases nothing new.
+    """
+
+    def __init__(
+        self, setups: Sequence[ClientSetup], checkpoint: Checkpoint, processes: int = 1, journals: Path | None = None
+    ) -> None:
         self._setups = {setup.name: setup for setup in setups}
         self._checkpoint = checkpoint
+        self._privacy = setups[0].training.privacy
+        journals = journals or checkpoint.folder.with_suffix(".journals")
+        self.guards = simulated_guards(setups, journals) if self._privacy.hides else {}
         self._forks = Forks(processes, self._turn) if processes > 1 else None
         self.clients = sorted(self._setups)
 
@@ -44,6 +63,17 @@ class Local:
             self._forks.__exit__()
 
     def exchange(self, clients: Sequence[str], message_for: MessageFor, *, everyone: bool) -> Replies:
+        replies = self._turns(clients, message_for)
+        if self._privacy.masking:
+            # No client here drops out, so no attempt is repeated from an earlier state.
+            replies = masked_exchange(lambda some, messages, _: self._turns(some, messages), clients, message_for)
+        for client, reply in replies:
+            # A guard works on the processor. What is in the model's precision goes back to the model's device.
+            for name, tensor in reply.tensors.items() if self.guards else ():
+                reply.tensors[name] = tensor.to(self._checkpoint.where) if tensor.dtype == torch.float32 else tensor
+            yield client, reply
+
+    def _turns(self, clients: Sequence[str], message_for: MessageFor) -> Replies:
         checkpoint, names = self._checkpoint, {client: f"client {client}" for client in clients}
         turns = (
             (client, message_for(client), checkpoint.file_of(name), checkpoint.next_file_of(name))
@@ -56,7 +86,24 @@ class Local:
 
     def _turn(self, client: str, message: Message, before: str | None, after: str) -> tuple[str | None, Message]:
         """From the file of the client's state, to the file of its next and its reply."""
-        if not changes_state(message):
-            return before, respond(self._setups[client], Message(), message)[1]
-        state, reply = respond(self._setups[client], self._checkpoint.read(before), message)
-        return self._checkpoint.write(after, state), reply
+        setup, guard, stateful = self._setups[client], self.guards.get(client), changes_state(message)
+        if guard and is_opening(message):
+            return before, guard.open(message)
+        compute = partial(respond, setup, self._checkpoint.read(before if stateful else None), message)
+        state, reply = guard.respond(message, compute, len(setup.train)) if guard else compute()
+        return self._checkpoint.write(after, state) if stateful else before, reply
+
+
+def simulated_guards(setups: Sequence[ClientSetup], folder: Path, *, logged: bool = False) -> dict[str, Guard]:
+    """With no policy, and with keys that last as long as this process."""
+    training, privacy = setups[0].training, setups[0].training.privacy
+    plan = make_plan(training, setups[0].make_methods()) if privacy.private else {}
+    keys = {setup.name: secrets.token_bytes(32) for setup in setups}
+    peers = {name: public_of(key) for name, key in keys.items() if privacy.masking}
+    return {
+        name: Guard(
+            Keys(name, key, peers), "", privacy, plan, journal, journal.with_suffix(".jsonl") if logged else None
+        )
+        for name, key in keys.items()
+        for journal in [folder / f"{digest(name)[:16]}.sqlite"]
+    }

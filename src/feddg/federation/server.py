@@ -9,12 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.client import SHARE, SUMMARY
+from feddg.federation.client import SHARE, SUMMARY, TRAINING
 from feddg.federation.options import Training
 from feddg.federation.roles import Roles, Weights
 from feddg.federation.runtime import Runtime
 from feddg.message import TERMS, Message
-from feddg.methods.base import TRAIN, VALIDATE, WEIGHTS, Method, Round, kind_of, read_singly
+from feddg.methods.base import NOISED, TRAIN, VALIDATE, VARIANCE, WEIGHTS, Method, Round, kind_of, read_singly
+from feddg.privacy.sums import validation_metrics
 from feddg.scores import Summary, merit
 from feddg.seeds import generator
 
@@ -119,18 +120,25 @@ class LoopServer:
         if kind == TRAIN:
             self._after_training(list(answered.values()), point)
         elif kind == VALIDATE:
-            metrics, chosen = Summary.from_arrays(self.sums(SUMMARY)).metrics(), self._training.select_by
+            metrics, chosen = self._metrics(exchange), self._training.select_by
             self.validation = metrics | {"merit": merit(chosen, metrics[chosen])}
         for method in self._methods:
             method.finish(self, exchange)
+
+    def _metrics(self, exchange: str) -> dict[str, Any]:
+        if noised := self.sums(NOISED):
+            return validation_metrics(noised[exchange], float(noised[VARIANCE].sqrt()))
+        return Summary.from_arrays(self.sums(SUMMARY)).metrics()
 
     def _add_terms(self, reply: Message, kind: str) -> Message:
         """It returns the rest of the reply, which is all that a method sees of one client."""
         rest = Message({n: t for n, t in reply.tensors.items() if not n.startswith(f"{TERMS}/")}, reply.meta)
         self._add(reply.get(TERMS))
         if kind == TRAIN:
-            singles, share = rest.get(WEIGHTS), float(reply.tensors[f"{TERMS}/{SHARE}/{WEIGHTS}"])
-            self._add({f"{WEIGHTS}/{name}": term for name, term in self._roles.terms(singles, share).items()})
+            if singles := rest.get(WEIGHTS):
+                masked = self._training.privacy.masking
+                share = float(reply.meta["share"] if masked else reply.tensors[f"{TERMS}/{SHARE}/{WEIGHTS}"])
+                self._add({f"{WEIGHTS}/{name}": term for name, term in self._roles.terms(singles, share).items()})
             if singly := read_singly(self._methods):
                 whole = {f"{WEIGHTS}/{name}": tensor for name, tensor in self._roles.with_frozen(singles).items()}
                 rest.tensors.update({name: tensor for name, tensor in whole.items() if name.startswith(singly)})
@@ -145,8 +153,11 @@ class LoopServer:
 
     def _after_training(self, answers: list[dict[str, Any]], point: dict[str, Any]) -> None:
         self.mean = self._roles.mean(self.sums(WEIGHTS), float(self.sums(SHARE)[WEIGHTS]))
-        losses, steps = ([answer[key] for answer in answers] for key in ("loss", "steps"))
         # A round may train more than once.
-        losses, steps = [*losses, point.get("loss", 0)], [*steps, point.get("steps", 0)]
-        point.update(loss=float(np.average(losses, weights=steps)), steps=sum(steps))
-        point.setdefault("first_losses", answers[0]["first_losses"])
+        sums, before = self.sums(TRAINING), point.get("steps", 0)
+        steps = before + round(float(sums["steps"]))
+        if "loss" in sums:
+            point["loss"] = (before * point.get("loss", 0) + float(sums["loss"])) / steps
+        point["steps"] = steps
+        if "first_losses" in answers[0]:
+            point.setdefault("first_losses", answers[0]["first_losses"])

@@ -19,6 +19,8 @@ TRAIN = "train"
 VALIDATE = "validate"
 # What a method may read of single replies: the group of a model's tensors, and the counts of `validate`.
 WEIGHTS, VALIDATION = "weights", "validation"
+# The group of sums that `Client.release` fills: one under each exchange's name, and their noise's variance.
+NOISED, VARIANCE = "private", "variance"
 
 
 def kind_of(exchange: str) -> str:
@@ -114,6 +116,12 @@ class Client(Protocol):
     def validate(self) -> dict[str, float]:
         """Counts `images` and `correct`, and the summed `loss`, of the model as it is."""
 
+    def release(self, left: Tensor, right: Tensor) -> None:
+        """The whole reply in a private exchange: leftᵀ right with noise, from a row of each for every training image.
+
+        Rows are clipped to length 1, and none may depend on another image.
+        """
+
 
 class Method:
     """An aggregator or a component. Override the hooks that it needs.
@@ -136,6 +144,8 @@ class Method:
     # What its `receive` reads: `weights`, those under a prefix such as `weights/head.`, or `validation`. The rest of
     # both travels as terms of a sum. By default a method that overrides `receive` gets all of it.
     single_replies: ClassVar[tuple[str, ...] | None] = None
+    # What that tells the server of one client, in words, for the records of masked runs.
+    shows: ClassVar[str] = ""
     # Whether it makes sense only with more than one client.
     federated_only: ClassVar[bool] = False
     # Methods that it cannot be combined with.
@@ -154,6 +164,10 @@ class Method:
     def notes(self) -> list[str]:
         """What a reader of its numbers must be told."""
         return []
+
+    def budget_shares(self) -> dict[str, float]:
+        """For a method that is private in closed form: how its own exchanges divide the budget."""
+        return {}
 
     def adapt(self, model: Any, classes: int) -> None:
         """Change the model in place, wherever it is built: for training, and from a bundle."""
@@ -215,6 +229,13 @@ class Method:
 
 def overrides(method: Method | type[Method], hook: str) -> bool:
     return getattr(method if isinstance(method, type) else type(method), hook) is not getattr(Method, hook)
+
+
+def scheduled(methods: Iterable[Method], rounds: int) -> list[Round]:
+    schedule = [Round()] * rounds
+    for method in methods:
+        schedule = method.schedule(schedule)
+    return schedule
 
 
 def read_singly(methods: Iterable[Method]) -> tuple[str, ...]:
