@@ -183,7 +183,7 @@ def test_each_patient_is_drawn_whole_and_on_its_own():
     groups = np.arange(80) % 40
     privacy = PrivacyOptions(epsilon=2, unit="patient")
     gradient = PrivateGradient(None, examples_of(*clusters(80), groups), None, None, privacy, noise.Stream(bytes(32)))
-    samples = [gradient._sample(0.25) for _ in range(400)]
+    samples = [gradient._sample(0.25) for _ in range(2000)]
     assert all(unit[1] == unit[0] + 40 and len(unit) == 2 for sample in samples for unit in sample)
     sizes = np.array(list(map(len, samples)))
     assert (sizes.mean(), sizes.var()) == pytest.approx((10, 7.5), rel=0.15)
