@@ -155,6 +155,8 @@ class Method:
     moves_pixels: ClassVar[bool] = False
     # The values of `parts.regions` that it can train with, if it needs parts where the backbone does not.
     regions: ClassVar[tuple[str, ...]] = ()
+    # Whether it needs the features of `Settings.encoder` in `batch.parts`, where the backbone does not.
+    reads_encoder: ClassVar[bool] = False
     # Whether a CUDA graph can hold its part of a step: the same kernels each time, and nothing to or from the host.
     replayable: ClassVar[bool] = False
 
