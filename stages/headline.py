@@ -7,7 +7,8 @@ from dataclasses import replace
 from feddg.evaluation.records import Record, variant
 from feddg.reporting.formats import plain_text
 from feddg.reporting.series import Series
-from feddg.reporting.tables import summary_tables
+from feddg.reporting.statistics import heading
+from feddg.reporting.tables import summary_metric, summary_tables
 
 _HIDDEN_COLUMNS = ("Last round", "MB sent", "Notes")
 _MOST_NOTES = 6
@@ -20,11 +21,12 @@ def headline(series: Sequence[Series], latest: Sequence[Record]) -> str:
     blocks = []
     for table in summary_tables(shown):
         (panel,) = table.panels
-        kept = [place for place, (_, heading) in enumerate(panel.columns) if heading not in _HIDDEN_COLUMNS]
+        kept = [place for place, (_, column) in enumerate(panel.columns) if column not in _HIDDEN_COLUMNS]
         rows = [[row[place] for place in kept] for row in panel.rows]
         short = replace(panel, columns=[panel.columns[place] for place in kept], rows=rows, footnotes=[])
-        title = f"Accuracy (%) on each held-out domain of {panel.dataset}, at the round chosen on source validation"
-        notes = _notes([each for each in shown if each.dataset == panel.dataset])
+        own = [each for each in shown if each.dataset == panel.dataset]
+        name, notes = heading(summary_metric(own)), _notes(own)
+        title = f"{name} (%) on each held-out domain of {panel.dataset}, at the round chosen on source validation"
         blocks.append(plain_text(replace(table, title=title, note="\n".join(notes), panels=[short])))
     return "\n\n".join(blocks)
 

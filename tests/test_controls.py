@@ -1,10 +1,29 @@
 """Fits on some of the sites, and the controls that are made of them."""
 
-import numpy as np
+import csv
+from dataclasses import replace
+from statistics import fmean
 
+import numpy as np
+import pytest
+
+import feddg
+from feddg.evaluation.records import make_record, read_records
+from feddg.pipeline.controls import with_controls
 from feddg.pipeline.job import run_job
+from feddg.pipeline.workers import Workers
+from feddg.reporting.answer import answer
+from feddg.reporting.controls import with_controls_from
+from feddg.reporting.series import group_records
 from feddg.scores import Summary
-from tests.support import job_for
+from tests.support import TINY, job_for, site_names, write_images
+
+ALONE, POOLED = {"clients.alone": True}, {"clients.pooled": True}
+
+
+def controlled(jobs, work):
+    runs = with_controls(jobs, [run_job(job, work) for job in jobs], work, Workers(None, 1))
+    return [make_record(run.result) for run in runs]
 
 
 def test_a_fit_on_some_sites_is_shared_by_folds_and_scored_on_each_other_site(dataset, tmp_path):
@@ -26,3 +45,54 @@ def test_a_fit_on_all_sites_but_one_is_that_fold(dataset, tmp_path):
     whole, done = run_job(fold.only_on(*fold.sources), tmp_path), run_job(fold, tmp_path)
     assert whole.result["elsewhere"]["painted"]["images"] == done.result["images"]
     assert done.settings == fold.settings
+
+
+def test_the_controls_are_the_runs_of_each_site_alone_and_of_the_sources_pooled(dataset, tmp_path):
+    folds = [job_for(dataset, held_out=domain) for domain in dataset.domains[:2]]
+    record, _ = controlled(folds, tmp_path)
+    # Two folds, their two pooled runs, and each of four sites once.
+    assert len(list(tmp_path.glob("runs/*/"))) == 8
+    others = [job_for(dataset, changes=each, held_out=folds[0].held_out) for each in (ALONE, POOLED)]
+    alone, pooled = (make_record(run_job(job, tmp_path).result) for job in others)
+    assert record["controls"]["pooled"]["selected"] == pooled["selected"]
+    assert record["controls"]["alone"] == alone["controls"]["alone"]
+    assert list(record["controls"]["alone"]) == record["sources"] == alone["sources"]
+    each = [scored["selected"]["accuracy"] for scored in record["controls"]["alone"].values()]
+    assert (alone["selected"]["accuracy"], alone["n_test"]) == (pytest.approx(fmean(each)), 15)
+    # In the pipeline, these three experiments give the same answer.
+    bare = make_record(run_job(folds[0], tmp_path).result)
+    series = group_records([bare, alone | {"experiment": "local_only"}, pooled | {"experiment": "deepall"}], {})
+    ours = next(each for each in series if each.name == "fedavg")
+    assert answer(with_controls_from(ours, series)) == answer([record]) != answer([bare])
+
+
+def test_a_method_that_needs_peers_is_left_out_of_its_controls(dataset, tmp_path):
+    (record,) = controlled([job_for(dataset, "ga", {"rounds": 1})], tmp_path)
+    assert (record["controls"]["without"], len(record["controls"]["alone"])) == (["ga"], 3)
+
+
+def test_a_control_that_fails_costs_no_result(dataset, tmp_path, capsys):
+    job = job_for(dataset, changes={"rounds": 1})
+    diverging = job_for(dataset, changes={"optimizer.lr": 1e30, "local_steps": 4})
+    (run,) = with_controls([diverging], [done := run_job(job, tmp_path)], tmp_path, Workers(None, 1))
+    assert run == done
+    assert "The report will lack some controls" in capsys.readouterr().err
+
+
+def test_sites_alone_as_an_experiment(tmp_path):
+    data = write_images(tmp_path / "pets", site_names(("north", "south", "west")))
+    records = feddg.run(data, out := tmp_path / "out", experiment="fedavg", settings=TINY | ALONE | {"rounds": 1})
+    rows = list(csv.DictReader((out / "results.csv").read_text().splitlines()))
+    assert [(row["n_test"], row["bytes_up"]) for row in rows] == [("6", "0")] * 3
+    assert read_records(out / "records") == records
+    predictions = list(csv.DictReader(min(out.glob("predictions/*")).read_text().splitlines()))
+    assert [row["trained_on"] for row in predictions] == ["south"] * 6 + ["west"] * 6
+    assert "south alone" in (out / "index.html").read_text()
+    assert not list(out.glob("model*"))
+
+
+def test_a_run_without_figures_is_drawn_when_they_are_asked_for(dataset, tmp_path):
+    job = job_for(dataset, changes={"rounds": 1})
+    assert run_job(replace(job, draws=False), tmp_path).figures == []
+    assert [figure.stem for figure in run_job(job, tmp_path).figures] == ["errors", "gradcam"]
+    assert replace(job, draws=False).is_done(tmp_path)

@@ -245,9 +245,9 @@ def test_a_changed_description_gives_a_message_or_a_working_model(data, out):
 @pytest.mark.slow
 def test_a_changed_record_gives_a_message_or_a_report(out, monkeypatch):
     from feddg.evaluation.records import read_records
-    from feddg.reporting import formats, page, plots, series, tables
+    from feddg.reporting import findings, formats, page, plots, series, tables
 
-    for chart in ("curves", "accuracy_against_bytes"):
+    for chart in ("curves", "accuracy_against_bytes", "roc_curves", "sites_side_by_side"):
         monkeypatch.setattr(plots, chart, lambda *_: "")
     file, refused = next(out.glob("records/*")), 0
     for number, record in enumerate(changed(json.loads(file.read_text()))):
@@ -259,5 +259,7 @@ def test_a_changed_record_gives_a_message_or_a_report(out, monkeypatch):
             assert file.name in str(error)
             continue
         assert formats.results_csv(grouped) and formats.markdown(made := tables.summary_tables(grouped))
-        assert number % 5 or page.render_page("", made, grouped, lambda *_: None)
+        if number % 5 == 0:
+            first = findings.Findings(grouped[0], grouped[0].records)
+            assert page.render_page("", made, grouped, lambda *_: None, "", first, first.tables(grouped))
     assert refused > 200

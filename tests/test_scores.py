@@ -6,7 +6,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from feddg.federation.rounds import select_round
-from feddg.scores import Summary
+from feddg.scores import Summary, score_bins
 from tests.support import train
 
 
@@ -27,6 +27,16 @@ def test_metrics_are_scikit_learns(seed):
     assert found["loss"] == pytest.approx(metrics.log_loss(labels, chances))
     areas = [metrics.roc_auc_score(labels == number, column) for number, column in enumerate(chances.T)]
     assert found["auroc"] == pytest.approx(100 * np.mean(areas), abs=0.5)
+    areas = [metrics.average_precision_score(labels == number, column) for number, column in enumerate(chances.T)]
+    assert found["average_precision"] == pytest.approx(100 * np.mean(areas), abs=3)
+    # All of that gap is from scores that share a bin, which counts most for a class of one or two images.
+    bins = score_bins(np.log(chances)).T
+    tied = [metrics.average_precision_score(labels == number, column) for number, column in enumerate(bins)]
+    assert found["average_precision"] == pytest.approx(100 * np.mean(tied))
+    described = Summary.of(logits, labels).describe()
+    assert described["per_class"] == pytest.approx(100 * metrics.recall_score(labels, predicted, average=None))
+    spared = [metrics.recall_score(labels != number, predicted != number) for number in range(chances.shape[1])]
+    assert described["specificity"] == pytest.approx(100 * np.array(spared))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -42,9 +52,10 @@ def test_calibration_error_by_hand():
     assert summary.metrics()["ece"] == pytest.approx(100 * (0.4 + 0.3) / 2)
 
 
-def test_a_site_with_one_class_has_no_auroc():
+def test_a_site_with_one_class_has_no_metric_that_compares_classes():
     found = Summary.of([[9000, 0], [1, 0]], [0, 0]).describe()
-    assert (found["auroc"], found["per_class"]) == (None, [100, None])
+    assert [found[name] for name in ("balanced_accuracy", "macro_f1", "auroc", "average_precision")] == [None] * 4
+    assert (found["per_class"], found["specificity"]) == ([100, None], [None, 100])
 
 
 def test_selection_follows_the_chosen_metric(dataset, tmp_path):

@@ -110,7 +110,7 @@ def test_a_users_own_table(template):
 def hostile_report(template, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     names = {"held_out": HOSTILE, "dataset": HOSTILE, "classes": [HOSTILE, "NA", "007", "$x$", "猫"]}
-    for record in [template | names, *runs(template, "fedavg", [60, 61])]:
+    for record in [template | names, template | names | {"held_out": "b"}, *runs(template, "fedavg", [60, 61])]:
         write_record(folder / "records", record)
     write_run_report(folder, HOSTILE, {}, published=True)
     return folder
@@ -148,5 +148,5 @@ def test_the_page_in_a_browser(hostile_report, tmp_path, width):
     found = json.loads(html.unescape(re.search(r"<title>(.*?)</title>", dom)[1]))
     assert found["title"] == f"feddg on {HOSTILE}"
     assert found["overflow"] <= 0
-    assert found["images"] == [True] * 4
+    assert len(found["images"]) > 3 and all(found["images"])
     assert found["dead"] == 0

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "ece", "loss"]
+Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "average_precision", "ece", "loss"]
 
-_SCORE_BINS, _CONFIDENCE_BINS = 256, 15
+SCORE_BINS, CONFIDENCE_BINS = 256, 15
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Summary:
         classes, predicted, confidence = np.arange(logs.shape[1]), logs.argmax(axis=1), np.exp(logs.max(axis=1))
         confusion = np.zeros((len(classes), len(classes)), np.int32)
         np.add.at(confusion, (labels, predicted), 1)
-        histograms = np.zeros((len(classes), 2, _SCORE_BINS), np.int32)
-        np.add.at(histograms, (classes, (labels[:, None] == classes).astype(int), _score_bins(logs)), 1)
-        calibration, bins = np.zeros(_CONFIDENCE_BINS), (confidence * _CONFIDENCE_BINS).astype(int)
-        np.add.at(calibration, bins.clip(max=_CONFIDENCE_BINS - 1), (predicted == labels) - confidence)
+        histograms = np.zeros((len(classes), 2, SCORE_BINS), np.int32)
+        np.add.at(histograms, (classes, (labels[:, None] == classes).astype(int), score_bins(logs)), 1)
+        calibration, bins = np.zeros(CONFIDENCE_BINS), (confidence * CONFIDENCE_BINS).astype(int)
+        np.add.at(calibration, bins.clip(max=CONFIDENCE_BINS - 1), (predicted == labels) - confidence)
         return cls(confusion, histograms, calibration, np.array(-logs[np.arange(len(labels)), labels].sum()))
 
     @classmethod
@@ -42,7 +42,7 @@ class Summary:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Summary":
-        histograms = np.zeros((len(stored["confusion"]), 2, _SCORE_BINS), np.int32)
+        histograms = np.zeros((len(stored["confusion"]), 2, SCORE_BINS), np.int32)
         *where, counts = np.array(stored["histograms"], np.int64).reshape(-1, 4).T
         histograms[tuple(where)] = counts
         return cls.from_arrays({**stored, "histograms": histograms})
@@ -59,13 +59,35 @@ class Summary:
     def images(self) -> int:
         return int(self.confusion.sum())
 
+    @property
+    def totals(self) -> np.ndarray:
+        """Of each class's images."""
+        return self.confusion.sum(axis=1)
+
+    @property
+    def has_one_class(self) -> bool:
+        """Then a model that always names it makes no error, and no metric that compares classes is defined."""
+        return np.count_nonzero(self.totals) < 2
+
+    def rates(self) -> np.ndarray:
+        """[classes, 2, 2]: the hits and the images behind each class's sensitivity, and behind its specificity."""
+        hits, others = self.confusion.diagonal(), self.images - self.totals
+        spared = others - (self.confusion.sum(axis=0) - hits)
+        return np.stack([hits, self.totals, spared, others], axis=1).reshape(-1, 2, 2)
+
+    def metric(self, name: str) -> float | None:
+        return _METRICS[name](self)
+
     def metrics(self) -> dict[str, Any]:
         return {name: metric(self) for name, metric in _METRICS.items()}
 
     def describe(self) -> dict[str, Any]:
-        """As a record holds it. A class without images has no accuracy."""
-        recalls = [100 * int(row[k]) / int(row.sum()) if row.any() else None for k, row in enumerate(self.confusion)]
-        return self.metrics() | {"per_class": recalls, "confusion": self.confusion.tolist()}
+        """As a record holds it. `per_class` is the sensitivity, which a class without images lacks."""
+        found, spared = (
+            [100 * hits / images if images else None for hits, images in rate]
+            for rate in self.rates().swapaxes(0, 1).tolist()
+        )
+        return self.metrics() | {"per_class": found, "specificity": spared, "confusion": self.confusion.tolist()}
 
 
 def log_probabilities(logits: ArrayLike) -> np.ndarray:
@@ -79,19 +101,24 @@ def merit(metric: Metric, value: float | None) -> float:
     return 0 if value is None else -value if metric in ("ece", "loss") else value
 
 
-def _score_bins(logs: np.ndarray) -> np.ndarray:
+def score_bins(logs: np.ndarray) -> np.ndarray:
     """By log-odds from chance, up to ±25. The bins are finest near chance, where a weak model's scores crowd."""
     odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300))) + np.log(max(logs.shape[1] - 1, 1))
-    return ((np.arcsinh(8 * odds) + 6) / 12 * _SCORE_BINS).clip(0, _SCORE_BINS - 1).astype(int)
+    return ((np.arcsinh(8 * odds) + 6) / 12 * SCORE_BINS).clip(0, SCORE_BINS - 1).astype(int)
 
 
-def _balanced_accuracy(summary: Summary) -> float:
-    totals = summary.confusion.sum(axis=1)
+def _balanced_accuracy(summary: Summary) -> float | None:
+    """Over the classes that are present."""
+    if summary.has_one_class:
+        return None
+    totals = summary.totals
     return 100 * float(np.mean(summary.confusion.diagonal()[totals > 0] / totals[totals > 0]))
 
 
-def _macro_f1(summary: Summary) -> float:
+def _macro_f1(summary: Summary) -> float | None:
     """Over the classes that are present or predicted."""
+    if summary.has_one_class:
+        return None
     totals = summary.confusion.sum(axis=0) + summary.confusion.sum(axis=1)
     return 100 * float(np.mean(2 * summary.confusion.diagonal()[totals > 0] / totals[totals > 0]))
 
@@ -106,12 +133,23 @@ def _auroc(summary: Summary) -> float | None:
     return 100 * float(np.mean(areas)) if areas else None
 
 
+def _average_precision(summary: Summary) -> float | None:
+    """Likewise: the precision at each of a class's images, averaged over them and then over the classes."""
+    areas = [
+        own @ (own.cumsum() / (own + others).cumsum().clip(1)) / own.sum()
+        for others, own in summary.histograms[..., ::-1].astype(float)
+        if own.any() and others.any()
+    ]
+    return min(100 * float(np.mean(areas)), 100) if areas else None
+
+
 # All but the loss are in percent.
 _METRICS: dict[str, Callable[[Summary], float | None]] = {
     "accuracy": lambda summary: 100 * int(summary.confusion.trace()) / summary.images,
     "balanced_accuracy": _balanced_accuracy,
     "macro_f1": _macro_f1,
     "auroc": _auroc,
+    "average_precision": _average_precision,
     "ece": lambda summary: 100 * float(abs(summary.calibration).sum()) / summary.images,
     "loss": lambda summary: float(summary.loss) / summary.images,
 }

@@ -5,6 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from feddg.evaluation.sampling import describe_sampling
 from feddg.evaluation.schema import StoredRecord
 from feddg.files import csv_text, digest, read_versioned, write_file
 from feddg.stored import checked
@@ -18,12 +21,34 @@ def make_record(result: dict[str, Any]) -> Record:
     """From a finished run. What it holds of single images goes to `write_predictions` instead."""
     record, curve = {"format": FORMAT} | {key: result[key] for key in result if key != "images"}, result["curve"]
     observed = [point["held_out"] for point in curve if "held_out" in point]
-    return record | {
-        "n_test": sum(map(sum, result["selected"]["confusion"])),
-        "source_val": curve[result["selected_round"] - 1]["source_val"],
-        "oracle_accuracy": max(observed, default=None),
-        "bytes": {way: sum(sum(point[way].values()) for point in curve) for way in ("up", "down")},
-    }
+    if controls := result.get("controls"):
+        alone = {site: _control(scored, result["classes"]) for site, scored in controls["alone"].items()}
+        pooled = controls.get("pooled") and _control(controls["pooled"], result["classes"])
+        record["controls"] = controls | {"alone": alone, "pooled": pooled}
+    return (
+        record
+        | _sampling(result["images"], result["classes"])
+        | {
+            "n_test": sum(map(sum, result["selected"]["confusion"])) // result.get("models", 1),
+            "source_val": result.get("source_val", curve[result["selected_round"] - 1]["source_val"]),
+            "oracle_accuracy": max(observed, default=None),
+            "bytes": {way: sum(sum(point[way].values()) for point in curve) for way in ("up", "down")},
+        }
+    )
+
+
+def _sampling(images: dict[str, list[Any]], classes: list[str]) -> dict[str, Any]:
+    if "logits" not in images:
+        return {}
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels, count = np.array([numbers[label] for label in images["label"]]), len(images["label"])
+    rows = np.arange(count) % (count // len(set(images.get("model", [None]))))
+    return describe_sampling(images["logits"], labels, images["group"], rows.tolist())
+
+
+def _control(scored: dict[str, Any], classes: list[str]) -> dict[str, Any]:
+    sampling = _sampling(scored.get("images", {}), classes)
+    return {"selected": scored["selected"], "sampling": sampling.get("sampling")}
 
 
 def write_predictions(folder: Path, record: Record, images: dict[str, list[Any]]) -> None:
@@ -34,7 +59,10 @@ def write_predictions(folder: Path, record: Record, images: dict[str, list[Any]]
         for path, group, label, probabilities in zip(*(images[column] for column in columns), strict=True)
     ]
     header = ("path", "group", "label", "predicted", *(f"p({name})" for name in classes))
-    write_file(folder / f"{record_name(record)}.csv", csv_text([header, *rows]))
+    lines = [header, *rows]
+    if "model" in images:
+        lines = [(*line, site) for line, site in zip(lines, ["trained_on", *images["model"]], strict=True)]
+    write_file(folder / f"{record_name(record)}.csv", csv_text(lines))
 
 
 def variant(record: Record) -> str:

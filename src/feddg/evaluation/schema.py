@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from feddg.scores import CONFIDENCE_BINS, SCORE_BINS, Metric
 from feddg.stored import Stored
 
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -20,6 +21,7 @@ class _Clients(Stored):
     label_skew: float | None
     share: float
     pooled: bool
+    alone: bool = False
 
 
 class _Split(Stored):
@@ -40,6 +42,7 @@ class _Settings(Stored):
     freeze_batch_norm: bool
     optimizer: _Optimizer
     clients: _Clients
+    select_by: Metric = "accuracy"
     split: _Split
 
 
@@ -52,14 +55,23 @@ class _Point(Stored):
     held_out: Percent = 0
 
 
-class _Scores(Stored):
+class _Metrics(Stored):
+    accuracy: Percent | None = None
+    balanced_accuracy: Percent | None = None
+    macro_f1: Percent | None = None
+    auroc: Percent | None = None
+    average_precision: Percent | None = None
+    ece: Percent | None = None
+
+
+class _Scores(_Metrics):
     accuracy: Percent
     confusion: list[list[NonNegativeInt]]
 
 
 class _Bytes(Stored):
-    up: PositiveInt
-    down: PositiveInt
+    up: NonNegativeInt
+    down: NonNegativeInt
 
 
 class _Hardware(Stored):
@@ -70,8 +82,44 @@ class _Hardware(Stored):
 class _Summary(Stored):
     confusion: list[list[NonNegativeInt]]
     histograms: list[Annotated[list[NonNegativeInt], Field(min_length=4, max_length=4)]]
-    calibration: list[float]
+    calibration: list[float] = Field(min_length=CONFIDENCE_BINS, max_length=CONFIDENCE_BINS)
     loss: float
+
+
+class _Sampling(Stored):
+    units: PositiveInt
+    grouped: bool
+    effects: dict[str, PositiveFloat]
+    by_class: list[Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)]]
+    lots: dict[str, list[float]]
+
+
+class _Scored(Stored):
+    selected: _Scores
+    summary: _Summary | None = None
+    sampling: _Sampling | None = None
+
+    def check_classes(self, count: int) -> None:
+        for each in filter(None, (self.selected, self.summary)):
+            _check_confusion(each.confusion, count)
+        bins = self.summary.histograms if self.summary else []
+        if any(number >= count or side > 1 or place >= SCORE_BINS for number, side, place, _ in bins):
+            raise ValueError("its histograms do not fit its classes")
+        if self.sampling and len(self.sampling.by_class) != count:
+            raise ValueError("its sampling does not fit its classes")
+
+
+class _Controls(Stored):
+    alone: dict[str, _Scored] = {}
+    pooled: _Scored | None = None
+    without: list[str] = []
+
+
+class _Mistake(Stored):
+    row: NonNegativeInt
+    label: NonNegativeInt
+    predicted: NonNegativeInt
+    confidence: float
 
 
 class _Tried(Stored):
@@ -94,9 +142,9 @@ class _Choice(Stored):
 
 
 class _Adapted(Stored):
-    before: dict[str, Any]
-    unlabelled: dict[str, Any] | None = None
-    labelled: dict[str, Any] | None = None
+    before: _Metrics
+    unlabelled: _Metrics | None = None
+    labelled: _Metrics | None = None
     per_class: PositiveInt
     draws: NonNegativeInt
 
@@ -107,7 +155,7 @@ class _Privacy(Stored):
     unit: str
 
 
-class StoredRecord(Stored):
+class StoredRecord(_Scored):
     experiment: str
     dataset: str
     held_out: str
@@ -120,9 +168,12 @@ class StoredRecord(Stored):
     sources: list[str]
     curve: list[_Point]
     selected_round: PositiveInt
-    selected: _Scores
     last: _Scores
-    summary: _Summary | None = None
+    by_group: _Scores | None = None
+    source_classes: list[NonNegativeInt] | None = None
+    worst_errors: list[_Mistake] = []
+    models: PositiveInt = 1
+    controls: _Controls | None = None
     choice: _Choice | None = None
     adapted: _Adapted | None = None
     privacy: _Privacy | None = None
@@ -143,6 +194,17 @@ class StoredRecord(Stored):
     def _agree(self) -> Self:
         if self.selected_round > len(self.curve):
             raise ValueError("its curve ends before its selected_round")
-        if {len(self.selected.confusion), *map(len, self.selected.confusion)} != {len(self.classes)}:
-            raise ValueError("its confusion matrix does not fit its classes")
+        count, controls = len(self.classes), self.controls or _Controls()
+        for scored in filter(None, (self, controls.pooled, *controls.alone.values())):
+            scored.check_classes(count)
+        if self.by_group:
+            _check_confusion(self.by_group.confusion, count)
+        named = [number for error in self.worst_errors for number in (error.label, error.predicted)]
+        if max(named, default=0) >= count or (self.source_classes and len(self.source_classes) != count):
+            raise ValueError("its worst_errors or source_classes do not fit its classes")
         return self
+
+
+def _check_confusion(confusion: list[list[int]], classes: int) -> None:
+    if {len(confusion), *map(len, confusion)} != {classes} or not any(map(any, confusion)):
+        raise ValueError("its confusion matrix does not fit its classes")

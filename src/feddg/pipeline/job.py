@@ -18,6 +18,7 @@ from feddg.data.examples import Examples
 from feddg.data.split import Split, scored_rows
 from feddg.device import Device, keep_freed_memory, select_device
 from feddg.errors import FedDGError, naming_lack_of_memory
+from feddg.evaluation.worst import strip, worst_errors
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import ClientSetup
 from feddg.federation.partition import partition
@@ -29,8 +30,9 @@ from feddg.forks import Forks
 from feddg.message import Damaged, tensor_bytes
 from feddg.models.base import Backbone
 from feddg.models.inference import predict_logits
+from feddg.pipeline.alone import merge_alone
 from feddg.pipeline.code import code_hash
-from feddg.pipeline.inputs import Inputs
+from feddg.pipeline.inputs import Inputs, image_sizes
 from feddg.pipeline.provenance import describe_run, pretrained_digests, versions
 from feddg.progress import say
 from feddg.scores import Summary, log_probabilities
@@ -38,6 +40,7 @@ from feddg.seeds import derive_seed
 
 RESULT = "result.json"
 WEIGHTS = "weights.safetensors"
+_UNDRAWN = "undrawn"
 # A multiple of the batch in which images are scored, so that no bit depends on who scores them.
 _IMAGES_IN_A_SHARE = 128
 
@@ -56,10 +59,12 @@ class Job:
     caveat: str = ""
     # If set, it trains on just these domains and is then scored on each other one. `held_out` must be None.
     trains_on: tuple[str, ...] = ()
+    # Whether it draws figures, which show held-out images.
+    draws: bool = True
 
     def only_on(self, *domains: str) -> "Job":
         """The same fit whichever fold asks for it, so that folds share it."""
-        return replace(self, held_out=None, keep_weights=False, trains_on=tuple(sorted(domains)))
+        return replace(self, held_out=None, keep_weights=False, draws=False, trains_on=tuple(sorted(domains)))
 
     @property
     def label(self) -> str:
@@ -88,6 +93,11 @@ class Job:
     def rows_of(self, domain: str) -> list[int]:
         return scored_rows(self.split, domain, self.settings.split)
 
+    @property
+    def has_weights(self) -> bool:
+        """Sites that train alone leave no one model."""
+        return self.keep_weights and not self.settings.clients.alone
+
     def key(self, device: Device) -> str:
         """Of all that the result depends on. Experiments that differ only in name share their runs."""
         fold = sorted(self.trains_on) or self.held_out
@@ -95,7 +105,7 @@ class Job:
         return digest(own, settings_key(self.settings), device.precision)[:24]
 
     def store(self, work: Path) -> "RunStore":
-        return RunStore(work, self.key(select_device(self.settings.precision)), self.keep_weights)
+        return RunStore(work, self.key(select_device(self.settings.precision)), self.has_weights, self.draws)
 
     def is_done(self, work: Path) -> bool:
         return self.store(work).is_done()
@@ -108,6 +118,7 @@ class RunStore:
     work: Path
     key: str
     needs_weights: bool
+    needs_figures: bool = False
 
     @property
     def finished(self) -> Path:
@@ -118,7 +129,9 @@ class RunStore:
         return self.work / "checkpoints" / self.key
 
     def is_done(self) -> bool:
-        return is_intact(self.finished) and (not self.needs_weights or (self.finished / WEIGHTS).exists())
+        lacks_weights = self.needs_weights and not (self.finished / WEIGHTS).exists()
+        lacks_figures = self.needs_figures and (self.finished / _UNDRAWN).exists()
+        return is_intact(self.finished) and not lacks_weights and not lacks_figures
 
     def complete(self, label: str, train: Callable[[Path], None]) -> dict[str, Any]:
         """The result. Unless the run is there and whole, `train` first fills a new folder."""
@@ -156,9 +169,10 @@ class Finished:
 def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int], None] | None = None) -> Finished:
     """Reuse the finished run in `work`, go on from its checkpoint, or start it. No bit depends on `cores`."""
     store, dataset = job.store(work), job.dataset
+    train = _run_alone if job.settings.clients.alone and not job.trains_on else _run
     try:
         with naming_lack_of_memory(": lower batch_size or image_size"):
-            result = store.complete(job.label, partial(_run, job, store, cores, before_commit))
+            result = store.complete(job.label, partial(train, job, store, cores, before_commit))
     except Damaged as error:
         raise FedDGError(f"{job.label}: {error}. The same command starts that run again") from error
     except FedDGError as error:
@@ -166,12 +180,12 @@ def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int],
     # No key holds a name, so all names are added here.
     named = {"experiment": job.experiment, "dataset": dataset.name, "caveat": job.caveat}
     flawed = {"skipped": dataset.skipped, "truncated": dataset.truncated, "warnings": dataset.warnings}
-    result["images"] |= _named_images(dataset, [] if job.trains_on else job.held_out_rows)
+    result["images"] |= _named_images(dataset, [] if job.trains_on else job.held_out_rows * result.get("models", 1))
     for domain, scored in result.get("elsewhere", {}).items():
         scored["images"] |= _named_images(dataset, job.rows_of(domain))
     seen = [dataset.items[row] for sides in job.sources.values() for row in (*sides["train"], *sides["validation"])]
-    pictures = sorted({item.picture for item in seen if item.picture}) if job.keep_weights else []
-    return Finished(named | result | flawed, store.finished, job.keep_weights, pictures)
+    pictures = sorted({item.picture for item in seen if item.picture}) if job.has_weights else []
+    return Finished(named | result | flawed, store.finished, job.has_weights, pictures)
 
 
 def _named_images(dataset: Dataset, rows: list[int]) -> dict[str, list[Any]]:
@@ -200,10 +214,19 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
     model = initial_model(settings, len(job.dataset.classes), parts_width, job.seed).to(device.where)
     roles = Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
     target = inputs.examples(rows, parts=bool(model.regions))
-    predict = partial(_predict, model, target, device, cores)
 
     def oracle(weights: Weights) -> float:
-        return float(100 * (target.labels == predict(weights).argmax(axis=1)).mean())
+        return float(100 * (target.labels == _predict(model, target, device, cores, weights).argmax(axis=1)).mean())
+
+    def scored(examples: Examples) -> tuple[np.ndarray, dict[str, Any]]:
+        logits = last = _predict(model, examples, device, cores, trained.selected)
+        # Of the fits that folds share, only `local_only` reports the last round.
+        if trained.selected_round < len(trained.curve) and (settings.clients.alone or not job.trains_on):
+            last = _predict(model, examples, device, cores, trained.last)
+        probabilities = np.exp(log_probabilities(logits)).round(6).tolist()
+        images = {"probabilities": probabilities, "logits": logits.astype(float).round(5).tolist()}
+        scores = held_out_scores(Summary.of(logits, examples.labels), Summary.of(last, examples.labels))
+        return logits, scores | {"images": images}
 
     setups = _setups(job, inputs, model, roles, device)
     checkpoint = Checkpoint(store.unfinished, device.where)
@@ -220,6 +243,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
             oracle if settings.oracle and rows else None,
             before_commit,
         )
+    training = [row for sides in job.sources.values() for row in sides["train"]]
     result: dict[str, Any] = describe_run(settings, trained, model, device) | {
         "held_out": None if job.trains_on else job.held_out,
         "seed": job.seed,
@@ -227,35 +251,41 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
         "decoding": job.dataset.decoding,
         "classes": job.dataset.classes,
         "sources": list(job.sources),
+        "source_classes": np.bincount(job.dataset.labels[training], minlength=len(job.dataset.classes)).tolist(),
         "clients": len(setups),
         "parts_width": parts_width,
         "images": {},
     }
     if job.trains_on:
-        result["elsewhere"] = {}
-        for domain in job.unseen:
-            examples = inputs.examples(job.rows_of(domain), parts=bool(model.regions))
-            logits = _predict(model, examples, device, cores, trained.selected)
-            summary = Summary.of(logits, examples.labels)
-            scores = {"selected": summary.describe(), "summary": summary.to_json()}
-            result["elsewhere"][domain] = scores | {"images": {"probabilities": _probabilities(logits)}}
+        sites = {domain: inputs.examples(job.rows_of(domain), parts=bool(model.regions)) for domain in job.unseen}
+        result["elsewhere"] = {domain: scored(examples)[1] for domain, examples in sites.items()}
     if rows:
-        selected = predict(trained.selected)
-        last = selected if trained.selected_round == len(trained.curve) else predict(trained.last)
-        result |= held_out_scores(Summary.of(selected, target.labels), Summary.of(last, target.labels))
-        result["images"]["probabilities"] = _probabilities(selected)
+        logits, scores = scored(target)
+        result |= scores | {"worst_errors": worst_errors(logits, target.labels)}
         model.load_state_dict(trained.selected)
-        # The middle image of each quarter, which is of another class each time since rows are sorted by class.
-        shown = [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4)]
-        for name, figure in inputs.figures(model, shown).items():
-            figure.save(fresh / f"{name}.webp", quality=85)
+        if job.draws:
+            _draw(fresh, job, inputs, model, result["worst_errors"])
+        else:
+            (fresh / _UNDRAWN).touch()
     write_json(fresh / RESULT, result)
     if job.keep_weights:
         write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
 
 
-def _probabilities(logits: np.ndarray) -> list[list[float]]:
-    return np.exp(log_probabilities(logits)).round(6).tolist()
+def _run_alone(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], None] | None, fresh: Path) -> None:
+    fits = {site: run_job(job.only_on(site), store.work, cores, before_commit).result for site in job.sources}
+    write_json(fresh / RESULT, merge_alone(fits, job.held_out))
+
+
+def _draw(folder: Path, job: Job, inputs: Inputs, model: Backbone, errors: list[dict[str, Any]]) -> None:
+    rows = job.held_out_rows
+    # The middle image of each quarter, which is of another class each time since rows are sorted by class.
+    figures = inputs.figures(model, [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4)])
+    if errors:
+        pixels = job.dataset.pixels(min(image_sizes(job.settings))) if inputs.pixels is None else inputs.pixels
+        figures["errors"] = strip([pixels[rows[error["row"]]] for error in errors])
+    for name, figure in figures.items():
+        figure.save(folder / f"{name}.webp", quality=85)
 
 
 def held_out_scores(selected: Summary, last: Summary) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from feddg.config import Settings
 from feddg.errors import FedDGError
-from feddg.evaluation.records import Record, file_safe, read_records
+from feddg.evaluation.records import Record, file_safe, read_records, record_name
 from feddg.files import digest, file_digest, scratch_folder
 from feddg.ownership import Ledger, files_under
 from feddg.pipeline.bundle import write_bundle
@@ -38,26 +38,44 @@ def check_output(out: Path, data: Path | None = None) -> None:
     read_records(out / "records")
 
 
-def publish(out: Path, settings: Settings, runs: Sequence[Finished], study: str, *, published: bool) -> list[Record]:
+def publish(
+    out: Path, settings: Settings, runs: Sequence[Finished], study: str, *, published: bool, images: bool = True
+) -> list[Record]:
     """Add the runs of one setting, and return the records of those that left a domain out.
 
     `study` is equal for calls whose runs would give the same results. Their models may stand together.
+    Without `images`, the figures of earlier runs go too.
     """
     first = runs[0].result
     study = digest(study, [first[key] for key in ("experiment", "dataset", "seed", "warnings")])[:16]
     with scratch_folder(out) as fresh, FileLock(out / ".feddg.lock"):
         check_output(out)
-        for file in (*out.glob("records/*.json"), *out.glob("figures/*.webp")):
+        figures = list(out.glob("figures/*.webp"))
+        for file in (*out.glob("records/*.json"), *([*figures, *out.glob("predictions/*.csv")] if images else [])):
             (fresh / file.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(file, fresh / file.relative_to(out))
-        records = [keep_run(fresh, run.result, run.figures) for run in runs if run.result["held_out"] is not None]
+        folds = [run for run in runs if run.result["held_out"] is not None]
+        records = [keep_run(fresh, run.result, run.figures if images else []) for run in folds]
         write_models(fresh, runs, records)
         if (fresh / "records").exists():
             identity = {key: first[key] for key in ("setting", "method_version", "data")}
             current = {first["experiment"]: {first["dataset"]: identity}}
             write_run_report(fresh, first["dataset"], current, published=published, models_of=first["experiment"])
         _swap(out, fresh, study, first["experiment"])
+        if not images:
+            _remove_figures(out, figures)
     return records
+
+
+def _remove_figures(out: Path, figures: Sequence[Path]) -> None:
+    """Only those of its records. What finished runs and earlier reports hold is named, as it cannot be made again."""
+    names = set(map(record_name, read_records(out / "records")))
+    for figure in figures:
+        if figure.stem.rpartition("-")[0] in names:
+            figure.unlink()
+    places = {".work": ".work/runs/*/*.webp", _EARLIER: f"{_EARLIER}/*/index.html"}
+    for name in (name for name, pattern in places.items() if any(out.glob(pattern))):
+        say(f"{out / name} may still hold images, from earlier runs: remove it before you share the folder.")
 
 
 def write_models(folder: Path, runs: Sequence[Finished], records: Sequence[Record]) -> None:

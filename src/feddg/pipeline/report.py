@@ -27,7 +27,9 @@ def keep_run(folder: Path, result: dict[str, Any], figures: Iterable[Path]) -> R
 
 
 def find_figure(folder: Path, record: Record, kind: str) -> Path | None:
-    return path if (path := _figure_path(folder, record, kind)).is_file() else None
+    predictions = folder / "predictions" / f"{record_name(record)}.csv"
+    path = predictions if kind == "predictions" else _figure_path(folder, record, kind)
+    return path if path.is_file() else None
 
 
 def profile_series(folder: Path, plan: dict[str, Any], kept: Path) -> list[Series]:
@@ -52,7 +54,9 @@ def write_run_report(folder: Path, dataset: str, current: Current, *, published:
     papers = [table for table in paper_tables(series) if published and any(panel.measured for panel in table.panels)]
     write_metrics(folder, series)
     tables = [*summary_tables(series), *papers]
-    write_report(folder, f"feddg on {dataset}", tables, series, partial(find_figure, folder), models_of)
+    own = [each for each in series if each.dataset == dataset and each.is_current and models_of in ("", each.name)]
+    subject = max(own, key=lambda each: max(run["finished"] for run in each.records), default=None)
+    write_report(folder, f"feddg on {dataset}", tables, series, partial(find_figure, folder), models_of, subject)
 
 
 def _figure_path(folder: Path, record: Record, kind: str) -> Path:

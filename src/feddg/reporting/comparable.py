@@ -11,6 +11,15 @@ LATER_KEYS = {
     "select_by": "accuracy",
     "optimizer.warmup_rounds": 0,
     "optimizer.keep_state": True,
+    "clients.alone": False,
+    "privacy.masking": False,
+    "privacy.epsilon": None,
+    "privacy.delta": 1e-5,
+    "privacy.unit": "image",
+    "privacy.noise_shares": 1,
+    "privacy.validation": 0.1,
+    "privacy.clip": 1.0,
+    "privacy.sampling": 0.1,
 }
 
 _WITHOUT_EFFECT = ("oracle", "keep_models")

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from feddg.evaluation.records import record_name
+from feddg.evaluation.intervals import Scores
+from feddg.evaluation.records import Record, record_name
 from feddg.files import csv_text
 from feddg.progress import aligned
 from feddg.reporting.panels import Cell, Panel, Table
-from feddg.reporting.series import Series, image_size, main_rounds
+from feddg.reporting.series import Series, class_totals, has_one_class, image_size, main_rounds
 
+_FURTHER_METRICS = ("balanced_accuracy", "macro_f1", "auroc", "average_precision", "ece")
+_WITH_INTERVALS = ("accuracy", "balanced_accuracy")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -22,6 +25,8 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "±": r"$\pm$",
     "−": "$-$",
     "–": "--",
+    "ε": r"$\varepsilon$",
+    "δ": r"$\delta$",
     "²": r"\textsuperscript{2}",
 }
 
@@ -90,17 +95,28 @@ def tables_csv(tables: Sequence[Table]) -> str:
 def results_csv(series: Sequence[Series]) -> str:
     """A line per run."""
     header = "experiment,dataset,held_out,seed,accuracy,source_val,n_test,rounds,image_size,selected_round,"
-    header += "last_accuracy,oracle_accuracy,bytes_up,bytes_down,notes,record"
+    header += "last_accuracy,oracle_accuracy,bytes_up,bytes_down,notes,record,"
+    header += ",".join([*_FURTHER_METRICS, *(f"{name}_{end}" for name in _WITH_INTERVALS for end in ("low", "high"))])
     rows: list[Sequence[object]] = [header.split(",")]
     for each in series:
+        notes = each.notes()
         for run in each.records:
             oracle = "" if run["oracle_accuracy"] is None else round(run["oracle_accuracy"], 4)
             named = each.name, each.dataset, run["held_out"], run["seed"]
             scores = round(run["selected"]["accuracy"], 4), round(run["source_val"], 4)
             counts = run["n_test"], main_rounds(run), image_size(run), run["selected_round"]
             more = round(run["last"]["accuracy"], 4), oracle, run["bytes"]["up"], run["bytes"]["down"]
-            rows.append([*named, *scores, *counts, *more, "; ".join(each.notes()), record_name(run)])
+            said = "; ".join(notes + ["this site has one class, so its accuracy is no score"] * has_one_class(run))
+            rows.append([*named, *scores, *counts, *more, said, record_name(run), *_further_scores(run)])
     return csv_text(rows)
+
+
+def _further_scores(run: Record) -> list[object]:
+    if not class_totals(run):
+        return []
+    scores = Scores.of(run)
+    limits = [limit for name in _WITH_INTERVALS for limit in (scores.estimate(name) or [None] * 3)[1:]]
+    return ["" if value is None else round(value, 4) for value in (*map(scores.values.get, _FURTHER_METRICS), *limits)]
 
 
 def _tabular(panel: Panel) -> list[str]:

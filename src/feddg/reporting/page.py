@@ -1,21 +1,27 @@
 """The report: one HTML page that needs no other file."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
+from feddg.evaluation.estimates import site_runs
 from feddg.evaluation.records import Record, record_name
 from feddg.reporting import plots
+from feddg.reporting.answer import answer
+from feddg.reporting.controls import with_controls_from
+from feddg.reporting.errors import mistakes
+from feddg.reporting.findings import Findings
 from feddg.reporting.panels import Table
-from feddg.reporting.series import Series
+from feddg.reporting.series import Series, has_one_class
 
-# A run's figure by kind, `gradcam` or `islands`, if there is one that may be shown.
+# A run's figure by kind (`gradcam`, `islands`, `errors`) or its `predictions`, if there is one that may be shown.
 FindFigure = Callable[[Record, str], Path | None]
 
 # MCSAD's Fig. 3: the baseline, then each component added.
@@ -36,20 +42,29 @@ class Confusion:
 
 
 def render_page(
-    title: str, tables: Sequence[Table], series: Sequence[Series], find_figure: FindFigure, models_of: str = ""
+    title: str,
+    tables: Sequence[Table],
+    series: Sequence[Series],
+    find_figure: FindFigure,
+    models_of: str = "",
+    findings: Findings | None = None,
+    found: Mapping[str, Table] | None = None,
 ) -> str:
-    """`models_of` is the experiment whose models lie beside the page."""
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    """`models_of` is the experiment whose models lie beside the page. It opens with `findings` and their tables."""
     datasets = {each.dataset: [other for other in series if other.dataset == each.dataset] for each in series}
     measured = [table for table in tables if any(panel.measured for panel in table.panels)]
-    return environment.get_template("page.html").render(
+    runs = [own[0] for own in site_runs(findings.records).values()] if findings else []
+    errors = {
+        run["held_out"]: mistakes(run, find_figure(run, "errors"), find_figure(run, "predictions")) for run in runs
+    }
+    return _template().render(
         title=title,
+        findings=findings,
+        found=found or {},
+        errors={site: own for site, own in errors.items() if own},
+        answer=answer,
+        findings_of=lambda each: Findings(each, with_controls_from(each, datasets[each.dataset])),
+        traffic={name: chart for name, own in datasets.items() if (chart := plots.accuracy_against_bytes(own))},
         caveats=list(dict.fromkeys(filter(None, (each.first["caveat"] for each in series)))),
         warnings=list(
             dict.fromkeys(text for each in series for run in each.records for text in run.get("warnings", ()))
@@ -63,8 +78,18 @@ def render_page(
         plots=plots,
         confusions=_confusions,
         record_name=record_name,
+        has_one_class=has_one_class,
         as_json=lambda value: json.dumps(value, ensure_ascii=False),
     )
+
+
+@cache
+def _template() -> Template:
+    loader = FileSystemLoader(Path(__file__).parent)
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template("page.html")
 
 
 def _figures(kind: str, datasets: dict[str, list[Series]], find_figure: FindFigure) -> list[dict[str, Any]]:

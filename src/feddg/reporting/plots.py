@@ -16,7 +16,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from feddg.evaluation import estimates
+from feddg.evaluation.intervals import Scores
+from feddg.evaluation.records import Record
+from feddg.reporting import controls
 from feddg.reporting.series import Series, accuracy
+from feddg.reporting.statistics import METRIC_NAMES
 
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -29,6 +34,7 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 _MARKERS = "osD^v<>PX*"
+_MOST_CURVES, _LONGEST_NAME = 10, 18
 
 
 def data_uri(content: bytes, kind: str) -> str:
@@ -43,8 +49,64 @@ def mean_curve(records: Sequence[dict], field: str) -> dict[int, float]:
     return {number: fmean(each) for number, each in sorted(values.items())}
 
 
+def sites_side_by_side(records: Sequence[Record], metric: str) -> str:
+    """Each site's score and interval, with its controls. Empty for one site."""
+    sites = estimates.by_site(records, metric)
+    if len(sites) < 2:
+        return ""
+    order = sorted(sites, key=sites.__getitem__)
+    simple = estimates.by_site(controls.always_majority(records), metric)
+    marks = {"commonest class": ("|", {site: each.value for site, each in simple.items()})}
+    for name, marker, rivals in (("a site alone", "x", controls.alone), ("sources pooled", "D", controls.pooled)):
+        if found := estimates.difference(records, rivals, metric):
+            marks[name] = marker, found.theirs_by_site
+    with _chart(4.4, max(3.4, 1.2 + 0.22 * len(sites))) as (axes, svg):
+        values, lows, highs = np.array([sites[site] for site in order]).T
+        reach = np.abs([values - lows, highs - values])
+        axes.errorbar(values, range(len(order)), xerr=reach, fmt="o", capsize=3, label="this model, 95% interval")
+        for colour, (name, (marker, scores)) in zip(("k", "C1", "C2"), marks.items(), strict=False):
+            places = [order.index(site) - 0.2 * (marker != "|") for site in scores]
+            axes.plot(list(scores.values()), places, marker, color=colour, fillstyle="none", label=name)
+        axes.set_yticks(range(len(order)), list(map(_short, order)))
+        axes.set(xlim=(-2, 102), ylim=(-0.6, len(order) - 0.4), xlabel=f"{METRIC_NAMES[metric]} (%)")
+        axes.figure.legend(loc="outside lower center", ncols=2, fontsize=8)
+    return data_uri(svg.getvalue(), "svg+xml")
+
+
+def roc_curves(records: Sequence[Record]) -> str:
+    """Of two classes, the rarer at each site. Of more, each class over all sites, or the weakest. Empty without any."""
+    everywhere, classes = estimates.pooled_by_seed(records)[0].summary, records[0]["classes"]
+    lines, title = [(everywhere, number, name) for number, name in enumerate(classes)], "each class against the rest"
+    if len(classes) == 2:
+        rare, sites = int(everywhere.totals.argmin()), estimates.site_runs(records)
+        lines = [(Scores.of(runs[0]).summary, rare, site) for site, runs in sites.items()]
+        lines, title = (
+            lines + [(everywhere, rare, "all sites")] * (len(sites) > 1),
+            f'finding "{_short(classes[rare])}"',
+        )
+    drawn = []
+    for summary, number, name in lines:
+        if summary.histograms[number].any(axis=1).all():
+            counts = np.pad(summary.histograms[number, :, ::-1], ((0, 0), (1, 0))).cumsum(axis=1)
+            false, true = 100 * np.unique(counts, axis=1) / counts[:, -1:]
+            drawn.append((float(np.diff(false) @ (true[1:] + true[:-1])) / 200, name, false, true))
+    if not drawn:
+        return ""
+    shown = sorted(drawn, key=lambda line: line[0])[:_MOST_CURVES]
+    with _chart(4.4, 3.4 + 0.16 * (len(shown) // 2)) as (axes, svg):
+        axes.plot([0, 100], [0, 100], ":", color="grey")
+        plotted = [axes.plot(false, true)[0] for _, _, false, true in shown]
+        axes.set_title(title + f"; the {len(shown)} weakest" * (len(shown) < len(drawn)), fontsize=9)
+        axes.set(xlabel="false alarms (100 − specificity, %)", ylabel="sensitivity (%)")
+        names = [f"{_short(name)}: AUROC {area:.1f}" for area, name, _, _ in shown]
+        axes.figure.legend(plotted, names, loc="outside lower center", ncols=2, fontsize=8)
+    return data_uri(svg.getvalue(), "svg+xml")
+
+
 def curves(series: Series) -> str:
     """Source validation per round, a line per held-out domain; dashed, the held-out accuracy if it was observed."""
+    if len(mean_curve(series.records, "source_val")) < 2:
+        return ""
     with _chart(6.4, 2.6) as (axes, svg):
         domains = [domain for domain in series.domains if series.by_seed(domain)]
         lines = []
@@ -61,6 +123,9 @@ def curves(series: Series) -> str:
 
 def accuracy_against_bytes(series: Sequence[Series]) -> str:
     """Means over the held-out domains that every series has, so that the points are comparable."""
+    series = [each for each in series if all(sum(record["bytes"].values()) for record in each.records)]
+    if len(series) < 2:
+        return ""
     with _chart(7.6, max(3.2, 0.5 + 0.09 * len(series))) as (axes, svg):
         shared, points = shared_domains(series), []
         for index, each in enumerate(series):
@@ -87,6 +152,10 @@ def heat_map(shares: np.ndarray) -> str:
     content = io.BytesIO()
     Image.fromarray(matplotlib.colormaps["Blues"](shares, bytes=True)).save(content, "png")
     return data_uri(content.getvalue(), "png")
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from feddg.evaluation.intervals import Scores
 from feddg.evaluation.records import Record, file_safe, record_name, variant
 from feddg.files import digest
 from feddg.reporting import comparable
@@ -17,10 +18,34 @@ Current = Mapping[str, Mapping[str, Mapping[str, str]]]
 Measure = Callable[[Record], float | None]
 
 _MOST_WARNINGS = 3
+# The commonest class has this many times the images of the rarest.
+_UNEVEN = 3
 
 
 def accuracy(record: Record) -> float:
     return record["selected"]["accuracy"]
+
+
+def class_totals(record: Record) -> list[int]:
+    return list(map(sum, record["selected"].get("confusion", ())))
+
+
+def has_one_class(record: Record) -> bool:
+    return sum(total > 0 for total in class_totals(record)) == 1
+
+
+def score(metric: str, record: Record) -> float | None:
+    """A site with one class has none. Older records lack some, which their confusion matrix may still give."""
+    if has_one_class(record):
+        return None
+    if metric in record["selected"] or not class_totals(record):
+        return record["selected"].get(metric)
+    return Scores.of(record).values.get(metric)
+
+
+def is_uneven(totals: Iterable[int]) -> bool:
+    present = [total for total in totals if total]
+    return bool(present) and max(present) >= _UNEVEN * min(present)
 
 
 @dataclass(frozen=True)
@@ -79,15 +104,22 @@ class Series:
 
     @property
     def is_plain_fedavg(self) -> bool:
-        return self.first["settings"]["aggregator"] == "fedavg" and not self.first["settings"]["components"]
+        return not self.methods and not self.first.get("choice")
+
+    @property
+    def methods(self) -> list[str]:
+        """Those that it adds to FedAvg."""
+        settings = self.first["settings"]
+        return [name for name in (settings["aggregator"], *settings["components"]) if name != "fedavg"]
 
     def by_seed(self, domain: str | None, measure: Measure = accuracy) -> dict[int, float]:
-        """Without a domain, the mean over all domains, for the seeds that have them all."""
+        """Without a domain, the mean over all domains of several classes, for the seeds that have them all."""
         if domain is not None:
             values = {record["seed"]: measure(record) for record in self.records if record["held_out"] == domain}
             return {seed: value for seed, value in values.items() if value is not None}
-        columns = [self.by_seed(each, measure) for each in self.domains]
-        whole = [seed for seed in columns[0] if all(seed in column for column in columns)]
+        unscored = {record["held_out"] for record in self.records if has_one_class(record)}
+        columns = [self.by_seed(each, measure) for each in self.domains if each not in unscored]
+        whole = [seed for first in columns[:1] for seed in first if all(seed in column for column in columns)]
         return {seed: sum(column[seed] for column in columns) / len(columns) for seed in whole}
 
     def mean(self, measure: Callable[[Record], float]) -> float:
@@ -100,11 +132,31 @@ class Series:
         warnings = [warning.rstrip(".") for warning in self._of_all_runs("warnings")]
         if (more := len(warnings) - _MOST_WARNINGS) > 1:
             warnings[_MOST_WARNINGS:] = [f"{more} more warnings are in the records"]
-        setting = [describe_setting(self.first), self.variant_note, self.first["caveat"]]
-        return [note for note in (*setting, *self._of_all_runs("notes"), *skipped, *warnings) if note]
+        setting = [self._setting(), self.variant_note, self.first["caveat"]]
+        return [note for note in (*setting, *run_notes(self.records), *skipped, *warnings) if note]
+
+    def _setting(self) -> str:
+        if not self.first.get("choice"):
+            return describe_setting(self.first)
+        folds: dict[str, dict[str, None]] = defaultdict(dict)
+        for run in self.records:
+            folds[f"{(run.get('choice') or {}).get('chosen')} ({describe_setting(run)})"][run["held_out"]] = None
+        return "chosen on the sources: " + "; ".join(
+            f"{name} without {', '.join(sites)}" for name, sites in folds.items()
+        )
 
     def _of_all_runs(self, field: str) -> list[str]:
         return list(dict.fromkeys(text for record in self.records for text in record.get(field, ())))
+
+
+def run_notes(records: Sequence[Record]) -> list[str]:
+    """What must be said wherever these runs' numbers show."""
+    private = [
+        "trained with differential privacy for each {unit}, at ε = {epsilon:g} and δ = {delta:g}".format(**privacy)
+        for record in records
+        if (privacy := record.get("privacy"))
+    ]
+    return list(dict.fromkeys([*private, *(note for record in records for note in record["notes"])]))
 
 
 def group_records(records: Iterable[Record], current: Current) -> list[Series]:
@@ -193,15 +245,15 @@ def describe_setting(record: Record) -> str:
     words = [settings["backbone"], f"{image_size(record)} px"]
     if any("steps" in point for point in record["curve"]):
         local = (
-            _counted(settings["local_steps"], "step")
+            counted(settings["local_steps"], "step")
             if settings["local_steps"]
-            else _counted(settings["local_epochs"], "epoch")
+            else counted(settings["local_epochs"], "epoch")
         )
-        words += [f"{_counted(main_rounds(record), 'round')} of {local}", f"batch {settings['batch_size']}"]
+        words += [f"{counted(main_rounds(record), 'round')} of {local}", f"batch {settings['batch_size']}"]
         words += [f"{optimizer['name']} at {optimizer['lr']:g}"] + ["frozen BatchNorm"] * settings["freeze_batch_norm"]
     else:
         words.append("closed form")
-    words += ["sources pooled"] * clients["pooled"]
+    words += ["sources pooled"] * clients["pooled"] + ["each source alone"] * clients.get("alone", False)
     words += [f"{clients['per_domain']} clients a domain"] * (clients["per_domain"] > 1)
     usual = {"mixing": 0, "label_skew": None, "share": 1}
     words += [f"client {key.replace('_', ' ')} {clients[key]:g}" for key in usual if clients[key] != usual[key]]
@@ -213,5 +265,5 @@ def describe_setting(record: Record) -> str:
     return ", ".join(words)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

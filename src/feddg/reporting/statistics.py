@@ -3,15 +3,34 @@
 from collections.abc import Collection, Mapping
 from statistics import fmean, stdev
 
+from feddg.evaluation.intervals import Estimate, student
+
 MISSING = "–"
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+    "auroc": "AUROC",
+    "average_precision": "average precision",
+    "ece": "calibration error",
+}
 _FEWEST_PAIRS = 3
 
 
+def heading(metric: str) -> str:
+    return METRIC_NAMES[metric][0].upper() + METRIC_NAMES[metric][1:]
+
+
 def mean_text(values: Collection[float]) -> str:
-    """One seed has no spread, so it prints no ±."""
+    """Seeds that agree print no ±, any more than one seed does: "± 0.0" would pass for certainty."""
     if not values:
         return MISSING
-    return f"{fmean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
+    spread = round(stdev(values), 1) if len(values) > 1 else 0
+    return f"{fmean(values):.1f}" + f" ± {spread:.1f}" * (spread > 0)
+
+
+def interval_text(estimate: Estimate | None) -> str:
+    return "{:.1f} [{:.1f}, {:.1f}]".format(*estimate) if estimate else MISSING
 
 
 def signed(value: float) -> str:
@@ -19,13 +38,11 @@ def signed(value: float) -> str:
 
 
 def paired_interval(ours: Mapping[int, float], baseline: Mapping[int, float]) -> tuple[float, float, float] | None:
-    """The mean difference over shared seeds, and Student's 95% interval. None with fewer than three."""
+    """The mean difference over shared seeds, and Student's 95% interval. None with fewer than three, or no spread."""
     differences = [ours[seed] - baseline[seed] for seed in ours if seed in baseline]
-    if len(differences) < _FEWEST_PAIRS:
+    if len(differences) < _FEWEST_PAIRS or stdev(differences) < 1e-9:
         return None
-    from scipy.special import stdtrit
-
-    reach = float(stdtrit(len(differences) - 1, 0.975)) * stdev(differences) / len(differences) ** 0.5
+    reach = student(len(differences) - 1) * stdev(differences) / len(differences) ** 0.5
     return fmean(differences), fmean(differences) - reach, fmean(differences) + reach
 
 

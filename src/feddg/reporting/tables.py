@@ -3,19 +3,23 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 from feddg import params
-from feddg.evaluation.records import file_safe
+from feddg.evaluation.estimates import across_sites, lead_metric
+from feddg.evaluation.records import Record, file_safe
 from feddg.reporting.panels import Cell, Panel, Table
 from feddg.reporting.published import PublishedTable, at_paper_setting, published_tables
-from feddg.reporting.series import Measure, Series, accuracy, find_series
-from feddg.reporting.statistics import MISSING, mean_text, paired_text, signed
+from feddg.reporting.series import Measure, Series, accuracy, class_totals, find_series, has_one_class, is_uneven, score
+from feddg.reporting.statistics import METRIC_NAMES, MISSING, heading, mean_text, paired_text, signed
 
-_RULE = (
-    "Measured: accuracy (%) on the held-out domain at the round chosen on source validation, "
+_RULE_FOR = (
+    "Measured: {} (%) on the held-out domain at the round chosen on source validation, "
     "as mean ± standard deviation over n seeds."
 )
+_RULE = _RULE_FOR.format("accuracy")
+_ONE_CLASS = "one class"
 _ORACLE = "An oracle line is the best round on the held-out domain, which no honest user could choose."
 
 
@@ -33,18 +37,32 @@ class Extras:
     parameters: bool = False
     # Source validation, the last round and the traffic.
     diagnostics: bool = False
+    metric: str = "accuracy"
 
 
 def summary_tables(series: Sequence[Series]) -> list[Table]:
     tables = []
     for dataset in dict.fromkeys(each.dataset for each in series):
-        rows = [
-            Row(each.name if each.is_current else each.label, each.name) for each in series if each.dataset == dataset
-        ]
-        panel = _panel(dataset, _own_columns(series, dataset), rows, series, Extras(diagnostics=True))
-        note = f"{_RULE} Source val., Last round and MB sent (both ways) are means over a row's runs."
+        own = [each for each in series if each.dataset == dataset]
+        rows = [Row(each.name if each.is_current else each.label, each.name) for each in own]
+        extras = Extras(diagnostics=True, metric=summary_metric(own))
+        panel = _panel(dataset, _own_columns(series, dataset), rows, series, extras)
+        note = (
+            f"{_RULE_FOR.format(METRIC_NAMES[extras.metric])} The 95% interval is of Avg, for these domains' images. "
+            "Source val. and Last round (both accuracy) and MB sent (both ways) are means over a row's runs."
+        )
         tables.append(Table(f"summary_{file_safe(dataset)}", f"All runs on {dataset}", note, [panel]))
     return tables
+
+
+def summary_metric(series: Sequence[Series]) -> str:
+    """The one that selected these models. Where they differ, uneven classes decide."""
+    leads = {lead_metric(each.records) for each in series}
+    return leads.pop() if len(leads) == 1 else "balanced_accuracy" if _is_uneven(series[0]) else "accuracy"
+
+
+def _is_uneven(series: Series) -> bool:
+    return is_uneven(map(sum, zip(*map(class_totals, series.records), strict=False)))
 
 
 def paper_tables(series: Sequence[Series]) -> list[Table]:
@@ -87,16 +105,17 @@ def _panel(dataset: str, columns: dict[str, str], rows: list[Row], series: Seque
     facts = {each.name: _facts(each, domains, candidates, extras) for each in shown}
     fact_names = list(dict.fromkeys(name for row in facts.values() for name in row))
     groups = (["Published"] if has_published else []) + (["Measured" if has_published else ""] if shown else [])
-    headings = [(group, heading) for group in groups for heading in (*columns, "Avg")]
+    headings = [(group, column) for group in groups for column in (*columns, "Avg")]
     panel = Panel(dataset, [("", "Method"), *headings, *(("", name) for name in fact_names), ("", "Notes")])
-    winners = _winners(shown)
+    measure = partial(score, extras.metric)
+    winners = _winners(shown, measure)
     for row, match in zip(rows, matches, strict=True):
         start = [Cell(_row_label(row, match)), *map(Cell, row.published)]
         if len(match) != 1:
             panel.rows.append([*start, *[Cell("")] * (len(panel.columns) - len(start) - 1), Cell(_status(row, match))])
             continue
         (found,) = match
-        cells = _measured(found, domains, accuracy, bold=found.name in winners)
+        cells = _measured(found, domains, measure, bold=found.name in winners)
         cited = Cell(panel.cite(_notes(found, has_published)))
         panel.rows.append([*start, *cells, *(Cell(facts[found.name].get(name, MISSING)) for name in fact_names), cited])
         for label, line in _further_lines(found, row, domains, extras).items():
@@ -119,14 +138,12 @@ def _status(row: Row, match: list[Series]) -> str:
 
 
 def _measured(series: Series, domains: list[str | None], measure: Measure, *, bold: bool = False) -> list[Cell]:
-    return [
-        Cell(
-            mean_text(values := series.by_seed(domain, measure).values()),
-            bold and not domain,
-            series.anchor if values else "",
-        )
-        for domain in domains
-    ]
+    unscored, cells = {record["held_out"] for record in series.records if has_one_class(record)}, []
+    for domain in domains:
+        values = series.by_seed(domain, measure).values()
+        text = _ONE_CLASS if domain in unscored else mean_text(values)
+        cells.append(Cell(text, bold and not domain, series.anchor if values else ""))
+    return cells
 
 
 def _further_lines(series: Series, row: Row, domains: list[str | None], extras: Extras) -> dict[str, list[Cell]]:
@@ -151,14 +168,27 @@ def _facts(series: Series, domains: list[str | None], others: list[Series], extr
     counts = [count for domain in domains[:-1] if (count := len(series.by_seed(domain)))]
     facts = {"n": "/".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))}
     baseline = _baseline(series, others)
-    if baseline is not series and (paired := paired_text(series.by_seed(None), _pairs(series, baseline))) != MISSING:
+    measure = partial(score, extras.metric)
+    averages = series.by_seed(None, measure)
+    if baseline is not series and (paired := paired_text(averages, _pairs(series, baseline, measure))) != MISSING:
         facts["Avg − FedAvg, paired [95%]"] = paired
+    if extras.diagnostics and averages and class_totals(series.first):
+        facts = _certainty(series, [run for run in series.records if run["seed"] in averages], extras.metric) | facts
     if extras.parameters:
         facts |= {f"{kind.title()} (M)": f"{count / 1e6:.1f}" for kind, count in series.first["parameters"].items()}
     if extras.diagnostics:
         facts["Source val."] = f"{series.mean(lambda record: record['source_val']):.1f}"
         facts["Last round"] = f"{series.mean(lambda record: record['last']['accuracy']):.1f}"
         facts["MB sent"] = f"{series.mean(lambda record: sum(record['bytes'].values())) / 1e6:,.1f}"
+    return facts
+
+
+def _certainty(series: Series, runs: list[Record], metric: str) -> dict[str, str]:
+    """Beside plain accuracy on uneven classes stands the balanced one, and the other way round."""
+    mean, other = across_sites(runs, metric), "balanced_accuracy" if metric == "accuracy" else "accuracy"
+    facts = {"95% interval": f"{mean.low:.1f} to {mean.high:.1f}" if mean else MISSING}
+    if _is_uneven(series):
+        facts[heading(other)] = mean_text(series.by_seed(None, partial(score, other)).values())
     return facts
 
 
@@ -169,17 +199,17 @@ def _baseline(series: Series, others: list[Series]) -> Series:
     return min(paired, key=lambda other: (not other.name.startswith("fedavg"), len(other.name)), default=series)
 
 
-def _pairs(series: Series, baseline: Series) -> dict[int, float]:
+def _pairs(series: Series, baseline: Series, measure: Measure = accuracy) -> dict[int, float]:
     """The baseline's average for each seed that both ran in the same precision, domain by domain."""
-    averages = baseline.by_seed(None)
+    averages = baseline.by_seed(None, measure)
     return {seed: value for seed, value in averages.items() if baseline.precisions(seed) == series.precisions(seed)}
 
 
-def _winners(series: list[Series]) -> set[str]:
+def _winners(series: list[Series], measure: Measure) -> set[str]:
     """The best average among rows of one protocol, seeds and precision. A profile with a caveat ranks nothing."""
     rivals: dict[object, dict[str, float]] = defaultdict(dict)
     for each in series:
-        if (averages := each.by_seed(None)) and not each.first["caveat"]:
+        if (averages := each.by_seed(None, measure)) and not each.first["caveat"]:
             runs = tuple((seed, each.precisions(seed)) for seed in sorted(averages))
             rivals[each.protocol, runs][each.name] = fmean(averages.values())
     return {name for group in rivals.values() if len(group) > 1 for name in group if group[name] == max(group.values())}

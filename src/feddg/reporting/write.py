@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
 from feddg.evaluation.records import file_safe
 from feddg.files import building, write_file, write_json
 from feddg.reporting import formats
+from feddg.reporting.controls import with_controls_from
+from feddg.reporting.findings import Findings
 from feddg.reporting.page import FindFigure, render_page
 from feddg.reporting.panels import Table
-from feddg.reporting.series import Series, accuracy
+from feddg.reporting.series import Series, accuracy, score
 
 
 def write_metrics(folder: Path, series: Sequence[Series]) -> None:
@@ -18,9 +21,11 @@ def write_metrics(folder: Path, series: Sequence[Series]) -> None:
     metrics: dict[str, dict[str, dict[str, float]]] = {}
     with building(folder / "curves") as curves:
         for each in (each for each in series if each.name == each.first["experiment"]):
+            balanced = [value for run in each.records if (value := score("balanced_accuracy", run)) is not None]
             metrics.setdefault(each.name, {})[each.dataset] = {
                 "source_val": round(each.mean(lambda record: record["source_val"]), 2),
                 "accuracy": round(each.mean(accuracy), 2),
+                **({"balanced_accuracy": round(fmean(balanced), 2)} if balanced else {}),
                 "last_accuracy": round(each.mean(lambda record: record["last"]["accuracy"]), 2),
                 "megabytes_up": round(each.mean(lambda record: record["bytes"]["up"] / 1e6), 2),
                 "megabytes_down": round(each.mean(lambda record: record["bytes"]["down"] / 1e6), 2),
@@ -38,8 +43,13 @@ def write_report(
     series: Sequence[Series],
     figures: FindFigure,
     models_of: str = "",
+    subject: Series | None = None,
 ) -> None:
-    page = render_page(title, tables, series, figures, models_of)
+    """The page opens with the answer for `subject`, whose tables follow the others in every format."""
+    findings = Findings(subject, with_controls_from(subject, series)) if subject else None
+    found = findings.tables(series) if findings else {}
+    page = render_page(title, tables, series, figures, models_of, findings, found)
+    tables = [*tables, *found.values()]
     with building(folder / "tex") as each:
         for table in tables:
             write_file(each / f"{table.name}.tex", formats.latex(table))

@@ -1,0 +1,153 @@
+"""What the records of one experiment say together: of each site, of all, of a new one, and against another model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import hypot
+from statistics import fmean, stdev, variance
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feddg.evaluation.influence import COUNTED, RANKED
+from feddg.evaluation.intervals import Estimate, Scores, Z, student
+from feddg.evaluation.records import Record
+
+# What a record is compared with, on its own images: the mean of these.
+Rivals = Callable[[Record], Sequence[Mapping[str, Any]]]
+
+_FEWEST_SITES_FOR_A_RANGE = 3
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Ours less theirs, as means over sites."""
+
+    estimate: Estimate
+    by_site: dict[str, float]
+    theirs_by_site: dict[str, float]
+    # Summaries alone do not tell where two models err together. The interval is then wider.
+    paired: bool
+
+    @property
+    def theirs(self) -> float:
+        return fmean(self.theirs_by_site.values())
+
+
+class _Gap(NamedTuple):
+    estimate: Estimate
+    theirs: float
+    paired: bool
+
+
+def lead_metric(records: Sequence[Record]) -> str:
+    """The one that selected the model, unless that is a loss."""
+    chosen = records[0]["settings"].get("select_by", "accuracy")
+    return chosen if chosen in (*COUNTED, *RANKED) else "balanced_accuracy"
+
+
+def site_runs(records: Iterable[Record]) -> dict[str, list[Record]]:
+    runs = defaultdict(list)
+    for record in sorted(records, key=lambda record: (record["held_out"], record["seed"])):
+        runs[record["held_out"]].append(record)
+    return dict(runs)
+
+
+def by_site(records: Sequence[Record], metric: str) -> dict[str, Estimate]:
+    """A site with one class has no score, since a model that can say nothing else would be perfect there."""
+    found = {}
+    for site, runs in site_runs(records).items():
+        scores = list(map(Scores.of, runs))
+        if not scores[0].summary.has_one_class and (mean := over_seeds(each.estimate(metric) for each in scores)):
+            found[site] = mean
+    return found
+
+
+def across_sites(records: Sequence[Record], metric: str) -> Estimate | None:
+    """The mean of these sites. Its interval is for their images, and says nothing of another site."""
+    return mean_of_independent(list(by_site(records, metric).values()))
+
+
+def new_site(records: Sequence[Record], metric: str) -> Estimate | None:
+    """Student's prediction interval, which takes these sites for a random draw of those that there are."""
+    sites = list(by_site(records, metric).values())
+    if (count := len(sites)) < _FEWEST_SITES_FOR_A_RANGE:
+        return None
+    values = [site.value for site in sites]
+    # Sites that agree by luck must not promise more than their own images do.
+    spread = max(variance(values), fmean(((site.high - site.low) / (2 * Z)) ** 2 for site in sites))
+    reach = student(count - 1) * (spread * (1 + 1 / count)) ** 0.5
+    return _within_percent(fmean(values), reach, reach)
+
+
+def pooled_by_seed(records: Sequence[Record]) -> list[Scores]:
+    """All sites' images together, with each site's first seed, its second, and so on."""
+    return [Scores.pooled(list(map(Scores.of, runs))) for runs in zip(*site_runs(records).values(), strict=False)]
+
+
+def by_group(records: Sequence[Record]) -> list[Record]:
+    """As if each patient were one image. At a site without groups, each image is a patient."""
+    cases = [(record, record.get("by_group") or record["selected"]) for record in records]
+    return [
+        {"held_out": run["held_out"], "seed": run["seed"], "selected": own, "n_test": sum(map(sum, own["confusion"]))}
+        for run, own in cases
+    ]
+
+
+def over_seeds(estimates: Iterable[Estimate | None]) -> Estimate | None:
+    """Seeds score the same images, so more of them narrow nothing. Their spread widens the interval."""
+    if not (known := [each for each in estimates if each]):
+        return None
+    value, low, high = map(fmean, zip(*known, strict=True))
+    spread = Z * stdev(each.value for each in known) if len(known) > 1 else 0
+    return _within_percent(value, hypot(value - low, spread), hypot(high - value, spread))
+
+
+def mean_of_independent(estimates: Sequence[Estimate]) -> Estimate | None:
+    """The distances to the limits add in squares, each side by itself."""
+    if not estimates:
+        return None
+    value = fmean(each.value for each in estimates)
+    below = hypot(*(each.value - each.low for each in estimates)) / len(estimates)
+    above = hypot(*(each.high - each.value for each in estimates)) / len(estimates)
+    return Estimate(value, value - below, value + above)
+
+
+def difference(records: Sequence[Record], rivals: Rivals, metric: str) -> Difference | None:
+    """Over the sites where both have a score."""
+    sites, theirs, paired = {}, {}, True
+    for site, runs in site_runs(records).items():
+        if not (gaps := [gap for run in runs if (gap := _gap(run, rivals(run), metric))]):
+            continue
+        values = [gap.estimate.value for gap in gaps]
+        seeds = student(len(gaps) - 1) * stdev(values) / len(gaps) ** 0.5 if len(gaps) > 1 else 0
+        value, low, high = map(fmean, zip(*(gap.estimate for gap in gaps), strict=True))
+        sites[site] = Estimate(value, value - hypot(value - low, seeds), value + hypot(high - value, seeds))
+        theirs[site] = fmean(gap.theirs for gap in gaps)
+        paired &= all(gap.paired for gap in gaps)
+    if not (mean := mean_of_independent(list(sites.values()))):
+        return None
+    bounded = Estimate(mean.value, max(mean.low, -100), min(mean.high, 100))
+    return Difference(bounded, {site: each.value for site, each in sites.items()}, theirs, paired)
+
+
+def _gap(record: Record, rivals: Sequence[Mapping[str, Any]], metric: str) -> _Gap | None:
+    scores = Scores.of(record)
+    others = [estimate for rival in rivals if (estimate := Scores.of(rival).estimate(metric))]
+    if scores.summary.has_one_class or not others or not (ours := scores.estimate(metric)):
+        return None
+    theirs = Estimate(*map(fmean, zip(*others, strict=True)))
+    gap, samplings = ours.value - theirs.value, [each.get("sampling") or {} for each in (record, *rivals)]
+    lots = [each.get("lots", {}).get(metric, []) for each in samplings]
+    if len({(each.get("units"), len(own)) for each, own in zip(samplings, lots, strict=True)}) > 1 or len(lots[0]) < 2:
+        below = hypot(ours.value - ours.low, theirs.high - theirs.value)
+        above = hypot(ours.high - ours.value, theirs.value - theirs.low)
+        return _Gap(Estimate(gap, gap - below, gap + above), theirs.value, False)
+    apart = np.array(lots[0]) - np.mean(lots[1:], axis=0)
+    spread = float(apart @ apart) * len(apart) / (len(apart) - 1) + 2 * scores.slack(metric)
+    reach = student(len(apart) - 1) * spread**0.5
+    return _Gap(Estimate(gap, gap - reach, gap + reach), theirs.value, True)
+
+
+def _within_percent(value: float, below: float, above: float) -> Estimate:
+    return Estimate(value, max(value - below, 0), min(value + above, 100))

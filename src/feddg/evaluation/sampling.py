@@ -1,0 +1,79 @@
+"""What single images tell beyond their summary: how alike a patient's images fare, and where two models differ."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from feddg.evaluation.influence import COUNTED, RANKED, cell_influence, variance
+from feddg.evaluation.intervals import student
+from feddg.scores import Summary, log_probabilities, score_bins
+
+# Patients are dealt into this many lots, so that a record pairs with another and still tells of no single image.
+_LOTS = 40
+
+
+def score_images(logits: ArrayLike, labels: ArrayLike, groups: Sequence[Hashable] = ()) -> dict[str, Any]:
+    """As a record holds them. An image whose group is None stands alone."""
+    summary, labels = Summary.of(logits, labels), np.asarray(labels)
+    groups = list(groups) or [None] * len(labels)
+    scores = {"selected": summary.describe(), "summary": summary.to_json()}
+    return scores | describe_sampling(logits, labels, groups, range(len(labels)))
+
+
+def describe_sampling(
+    logits: ArrayLike, labels: np.ndarray, groups: Sequence[Hashable], images: Sequence[Hashable]
+) -> dict[str, Any]:
+    """`sampling`, and `by_group` if a group has several images. An image recurs if several models scored it."""
+    units = _numbered([("group", group) if group else image for group, image in zip(groups, images, strict=True)])
+    summary, logs = Summary.of(logits, labels), log_probabilities(logits)
+    classes, predicted, count = np.arange(logs.shape[1]), logs.argmax(axis=1), int(units.max()) + 1
+    own, called = labels[:, None] == classes, predicted[:, None] == classes
+    by_class = [
+        [_effect_on_rate((own == called)[side, number], units[side]) for side in (own[:, number], ~own[:, number])]
+        for number in classes
+    ]
+    effects, lots, bins = {}, {}, score_bins(logs)
+    for metric in (metric for metric in (*COUNTED, *RANKED) if summary.metric(metric) is not None):
+        cells = cell_influence(summary, metric)
+        each = cells[labels, predicted] if metric in COUNTED else cells[classes, own.astype(int), bins].sum(axis=1)
+        bound = variance(summary, metric)
+        effect = _effect(each, units) * (float(each @ each) / bound if bound > 1e-12 else 1)
+        effects[metric] = max(round(effect, 3), 0.001)
+        lots[metric] = (np.bincount(units % _LOTS, each).round(3) + 0.0).tolist()
+    grouped = count < len(set(images))
+    sampling = {"units": count, "grouped": grouped, "effects": effects, "by_class": by_class, "lots": lots}
+    if not grouped or len(set(images)) < len(images):
+        return {"sampling": sampling}
+    return {"sampling": sampling, "by_group": _by_group(logs, labels, units).describe()}
+
+
+def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _effect_on_rate(hits: np.ndarray, units: np.ndarray) -> float:
+    return round(_effect(hits - hits.mean(), units), 3) if len(hits) else 1.0
+
+
+def _effect(influence: np.ndarray, units: np.ndarray) -> float:
+    """The design effect: how many times the groups raise the variance. Few groups raise it further, by Student's t."""
+    sizes = np.bincount(units)
+    count, images = np.count_nonzero(sizes), len(units)
+    # As if all of a patient's images were copies, which is assumed where the errors cannot show otherwise.
+    most = float(sizes @ sizes) / images
+    if count in (1, images) or (alone := float(influence @ influence)) < 1e-12:
+        return most
+    together = float((np.bincount(units, influence) ** 2).sum()) * count / (count - 1)
+    return float(np.clip(together / alone * (student(count - 1) / student(images - 1)) ** 2, 1, sizes.max()))
+
+
+def _by_group(logs: np.ndarray, labels: np.ndarray, units: np.ndarray) -> Summary:
+    """A group is called by the mean of its images' probabilities, once for each class that it has."""
+    cases = _numbered(list(zip(units.tolist(), labels.tolist(), strict=True)))
+    summed, own = np.zeros((cases.max() + 1, logs.shape[1])), np.zeros(cases.max() + 1, int)
+    np.add.at(summed, cases, np.exp(logs))
+    own[cases] = labels
+    return Summary.of(np.log(summed.clip(1e-300)), own)

@@ -1,0 +1,206 @@
+"""The tables behind one experiment's answer: by site, by class, by patient, and against its controls."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+from feddg.evaluation import estimates
+from feddg.evaluation.influence import COUNTED, RANKED
+from feddg.evaluation.intervals import Estimate, Scores
+from feddg.evaluation.records import Record
+from feddg.reporting import controls
+from feddg.reporting.panels import Cell, Panel, Table
+from feddg.reporting.series import Series
+from feddg.reporting.statistics import MISSING, heading, interval_text, signed
+
+_RULE = "In percent, on images of a site that the model had not seen, at the round chosen on source validation."
+_INTERVALS = "Brackets hold 95% intervals."
+_ALL = "All images"
+
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Findings:
+    series: Series
+    # Its records, each with the controls that there are for it.
+    records: list[Record]
+
+    @property
+    def metric(self) -> str:
+        return estimates.lead_metric(self.records)
+
+    def tables(self, others: Sequence[Series]) -> dict[str, Table]:
+        made = (
+            self.metrics(),
+            self.classes(),
+            self.rates(specificity=False),
+            self.rates(specificity=True),
+            self.groups(),
+            self.controls(),
+            self.differences(others),
+            self.choice(),
+            self.adapted(),
+        )
+        return {table.name: table for table in made if table.panels[0].rows}
+
+    def metrics(self) -> Table:
+        note = (
+            "Balanced accuracy, macro F1, AUROC and average precision count each of a site's classes equally, so a "
+            "site with one class has none. Calibration error is of the raw confidence, before a bundle calibrates it."
+        )
+        names = (*COUNTED, *RANKED, "ece")
+        rows = _by_site(self.records, names)
+        return self._table("metrics", "Each site", ["Site", "Images", *map(heading, names)], rows, note)
+
+    def groups(self) -> Table:
+        note = "A patient is called by the mean of their images' probabilities, once for each class that they have."
+        names = (*COUNTED, "auroc")
+        grouped = any(record.get("by_group") for record in self.records)
+        rows = _by_site(estimates.by_group(self.records), names, "All patients") if grouped else []
+        return self._table("groups", "By patient", ["Site", "Patients", *map(heading, names)], rows, note)
+
+    def classes(self) -> Table:
+        seeds, rows = estimates.pooled_by_seed(self.records), []
+        for number, name in enumerate(self.series.first["classes"]):
+            rates = [_rate(seeds, number, specificity) for specificity in (False, True)]
+            areas = [estimates.over_seeds(each.against_the_rest(number, area) for each in seeds) for area in RANKED]
+            rows.append([name, *rates, *map(interval_text, areas)])
+        headings = ["Class", "Sensitivity", "Specificity", *map(heading, RANKED)]
+        return self._table("classes", "Each class", headings, rows, "Each class against the rest, over all sites.")
+
+    def rates(self, *, specificity: bool) -> Table:
+        name = "specificity" if specificity else "sensitivity"
+        sites = {site: list(map(Scores.of, runs)) for site, runs in estimates.site_runs(self.records).items()}
+        rows = [
+            [label, *(_rate(seeds, number, specificity) for seeds in sites.values())]
+            for number, label in enumerate(self.series.first["classes"])
+            if len(sites) > 1
+        ]
+        note = "Of the other classes' images, those not called so." if specificity else "Of its images, those found."
+        return self._table(name, f"Each class's {name} at each site", ["Class", *sites], rows, note)
+
+    def controls(self) -> Table:
+        records, metric = self.records, self.metric
+        sites = list(estimates.by_site(records, metric))
+        sources = sorted({site for record in records for site in controls.alone_by_site(record)})
+        rivals: dict[str, estimates.Rivals] = {f"{site} alone": partial(controls.alone, site=site) for site in sources}
+        if not self.series.first.get("models"):
+            rivals |= {"A site alone, on average": controls.alone, "Sources pooled": controls.pooled}
+        simple = controls.always_majority(records)
+        rows = [
+            [label, *_across(sites, {site: each.value for site, each in estimates.by_site(own, metric).items()}), ""]
+            for label, own in ((self.series.label, records), ("Always the commonest class", simple))
+        ]
+        rows += [self._against(label, sites, each) for label, each in rivals.items()]
+        without = sorted({name for record in records for name in (record.get("controls") or {}).get("without", ())})
+        note = f"{heading(metric)}, with a row for each model and a column for each site that it is scored on. "
+        note += "The last column is the first row less this one, over the sites that both have, on the same images."
+        note += f" The controls train without {', '.join(without)}." * bool(without)
+        headings = ["Model", *sites, "Mean", "Difference"]
+        return self._table("controls", "Controls", headings, [row for row in rows if row and sites], note)
+
+    def differences(self, others: Sequence[Series]) -> Table:
+        sites, rows = list(estimates.by_site(self.records, self.metric)), []
+        rivals = [
+            each for each in others if each is not self.series and each.first["data"] == self.series.first["data"]
+        ]
+        for other in rivals:
+            if row := self._against(other.label, sites, partial(_on_the_same_images, other.records)):
+                rows.append(row)
+        note = (
+            f"{heading(self.metric)} of each other experiment, and {self.series.label} less that, on the same images."
+        )
+        note += " Picking the best of these makes its estimate too good."
+        table = self._table(
+            "differences", "Other experiments", ["Experiment", *sites, "Mean", "Difference"], rows, note
+        )
+        (panel,), notes = table.panels, {each.label: each.notes() for each in rivals}
+        for cells in panel.rows:
+            cells[-1] = Cell(panel.cite([*self.series.notes(), *notes[cells[0].text]]))
+        return table
+
+    def choice(self) -> Table:
+        choices = [(record, record["choice"]) for record in self.records if record.get("choice")]
+        names = list(dict.fromkeys(each["experiment"] for _, choice in choices for each in choice["tried"]))
+        rows, remarks = [], []
+        for record, choice in choices:
+            scores = {each["experiment"]: each["score"] for each in choice["tried"]}
+            rows.append([self._run_label(record), choice["chosen"], *(_number(scores.get(name)) for name in names)])
+            remarks += [f"{choice['rule'].rstrip('.')}.", f"The budget was {choice['budget_minutes']:g} minutes."]
+            remarks += [
+                f"Skipped {each['experiment']}: {each['why'].rstrip('.')}." for each in choice.get("skipped", ())
+            ]
+        note = " ".join(dict.fromkeys(remarks))
+        rule = "Scores (%) on source sites alone, each at the round chosen on source validation."
+        return self._table("choice", "What was tried", ["Without", "Chosen", *names], rows, note, rule)
+
+    def adapted(self) -> Table:
+        rows = [
+            [
+                self._run_label(record),
+                *(_number((adapted.get(way) or {}).get(self.metric)) for way in ("before", "unlabelled", "labelled")),
+                str(adapted["per_class"]),
+                str(adapted["draws"]),
+            ]
+            for record in self.records
+            if (adapted := record.get("adapted"))
+        ]
+        headings = ["Site", "Before", "With unlabelled images", "With labelled images", "Labelled, a class", "Draws"]
+        note = "These models have seen images of the site, so their scores are not those of an unseen one."
+        rule = f"{heading(self.metric)} (%), from the round chosen on source validation."
+        return self._table("adapted", "After feddg adapt", headings, rows, note, rule)
+
+    def _against(self, label: str, sites: Sequence[str], rivals: estimates.Rivals) -> list[str]:
+        if not (found := estimates.difference(self.records, rivals, self.metric)):
+            return []
+        gap = "{} [{}, {}]".format(*map(signed, found.estimate)) + ", not paired" * (not found.paired)
+        return [label, *_across(sites, found.theirs_by_site), gap]
+
+    def _run_label(self, record: Record) -> str:
+        return record["held_out"] + f", seed {record['seed']}" * (len({each["seed"] for each in self.records}) > 1)
+
+    def _table(
+        self, name: str, title: str, headings: list[str], rows: Rows, note: str, rule: str = f"{_RULE} {_INTERVALS}"
+    ) -> Table:
+        panel = Panel(self.series.dataset, [("", heading) for heading in (*headings, "Notes")])
+        cited = Cell(panel.cite(self.series.notes()))
+        panel.rows = [[*map(Cell, row), cited] for row in rows]
+        return Table(name, f"{title}: {self.series.label} on {self.series.dataset}", f"{rule} {note}", [panel])
+
+
+def _by_site(records: Sequence[Record], metrics: Sequence[str], whole: str = _ALL) -> Rows:
+    runs = estimates.site_runs(records)
+    columns = [estimates.by_site(records, metric) for metric in metrics]
+    rows = [
+        [site, f"{own[0]['n_test']:,}", *(interval_text(column.get(site)) for column in columns)]
+        for site, own in runs.items()
+    ]
+    if len(runs) > 1:
+        means = [estimates.mean_of_independent(list(column.values())) for column in columns]
+        seeds = estimates.pooled_by_seed(records)
+        pooled = [estimates.over_seeds(each.estimate(metric) for each in seeds) for metric in metrics]
+        rows.append(["Mean of sites", "", *map(interval_text, means)])
+        rows.append([whole, f"{sum(own[0]['n_test'] for own in runs.values()):,}", *map(interval_text, pooled)])
+    return rows
+
+
+def _rate(seeds: Sequence[Scores], number: int, specificity: bool) -> str:
+    rate: Estimate | None = estimates.over_seeds(each.rate(number, specificity=specificity) for each in seeds)
+    hits, images = (fmean(each.summary.rates()[number, int(specificity), part] for each in seeds) for part in (0, 1))
+    return f"{interval_text(rate)} {round(hits, 1):,g} of {images:,.0f}" if rate else MISSING
+
+
+def _on_the_same_images(theirs: Sequence[Record], record: Record) -> list[Record]:
+    """Their run of the same seed, or else all of their seeds."""
+    there = [run for run in theirs if (run["held_out"], run["n_test"]) == (record["held_out"], record["n_test"])]
+    return [run for run in there if run["seed"] == record["seed"]] or there
+
+
+def _across(sites: Sequence[str], values: Mapping[str, float]) -> list[str]:
+    return [*(_number(values.get(site)) for site in sites), _number(fmean(values.values()) if values else None)]
+
+
+def _number(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.1f}"
