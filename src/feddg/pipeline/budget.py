@@ -1,0 +1,56 @@
+"""What jobs cost, counted in arithmetic and not timed, so that every machine tries the same families."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from feddg.config import Settings
+from feddg.data.examples import Batch
+from feddg.methods.base import overrides
+from feddg.pipeline.cost import work_of
+from feddg.pipeline.job import Job
+from feddg.weights.hub import parameter_count
+
+# Two cores without bf16, on which SigLIP 2 takes a third of a second for an image.
+_FLOPS_A_MINUTE = 60 * 110e9
+# Every encoder counts as a ViT of this shape.
+_TOKENS, _BLOCKS = 197, 12
+# Against a forward pass: a training step, and one whose method replaces the plain pass.
+_STEP, _OWN_STEP = 3, 8
+
+
+def minutes_of(jobs: Sequence[Job]) -> float:
+    """As if nothing were cached. Jobs that read the same features pay for them once."""
+    passes = {
+        (model, view): len(job.dataset.items) * _encoder_flops(model)
+        for job in jobs
+        for model in job.settings.frozen_models
+        for view in range(1 + (job.settings.encoder.views if job.settings.encoder else 0))
+    }
+    training = sum(work_of(job) * _step_flops(job.settings) for job in jobs)
+    return (sum(passes.values()) + training) / _FLOPS_A_MINUTE
+
+
+def _step_flops(settings: Settings) -> float:
+    passes = _OWN_STEP if any(overrides(kind, "forward") for kind in settings.method_types.values()) else _STEP
+    if settings.encoder and settings.encoder.last_blocks:
+        return passes * _encoder_flops(settings.frozen_models[0]) * settings.encoder.last_blocks / _BLOCKS
+    if not settings.image_size or settings.parts:
+        return 0
+    return passes * _forward_flops(settings.model_dump_json(include={"backbone", "image_size", "options"}))
+
+
+@cache
+def _encoder_flops(model: str) -> float:
+    return 2 * _TOKENS * parameter_count(model)
+
+
+@cache
+def _forward_flops(described: str) -> float:
+    settings = Settings.model_validate_json(described)
+    model = settings.make_model(2, 0, pretrained=False).eval()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(Batch(torch.zeros(1, 3, settings.image_size, settings.image_size), torch.zeros(1)))
+    return counter.get_total_flops()

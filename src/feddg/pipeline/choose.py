@@ -1,0 +1,131 @@
+"""Chooses a family of models for each fold, from that fold's source sites alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add
+from pathlib import Path
+from typing import Any
+
+from feddg.pipeline.budget import minutes_of
+from feddg.pipeline.grid import fill_grid
+from feddg.pipeline.job import Finished, Job
+from feddg.pipeline.workers import Workers
+from feddg.progress import say
+from feddg.scores import Metric, Summary, merit
+
+# A family that scores this on left-out sources leaves later ones too little to gain for their time.
+_ENOUGH = 98.0
+
+# The held-out domain, or None for the model that trains on all.
+Fold = str | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    experiment: str
+    score: float
+    loss: float
+
+
+@dataclass
+class Choice:
+    metric: Metric
+    sources: int
+    minutes: float
+    tried: list[Trial] = field(default_factory=list)
+    # By experiment: why.
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def leaves_out(self) -> bool:
+        return self.sources > 1
+
+    @property
+    def best(self) -> Trial:
+        """Among equals the lowest loss, and then the first."""
+        return max(self.tried, key=lambda trial: (merit(self.metric, trial.score), -trial.loss))
+
+    @property
+    def rule(self) -> str:
+        metric = self.metric.replace("_", " ")
+        if self.leaves_out:
+            return f"the best {metric} with each of the {self.sources} source sites left out in turn"
+        return f"the best {metric} on source validation, since one source site is too few to leave one out"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "rule": self.rule,
+            "budget_minutes": self.minutes,
+            "chosen": self.best.experiment,
+            "tried": [vars(trial) for trial in self.tried],
+            "skipped": [{"experiment": name, "why": why} for name, why in self.skipped.items()],
+        }
+
+
+def choose(
+    families: Mapping[str, Job], folds: Sequence[Fold], minutes: float, work: Path, workers: Workers
+) -> tuple[dict[Fold, Choice], list[Finished]]:
+    """Each fold's choice, and all the fits behind them. `families` holds each one's job on all domains, in order."""
+    first = next(iter(families.values()))
+    choices = {fold: Choice(first.settings.select_by, len(_on(first, fold).sources), minutes) for fold in folds}
+    affordable, fits = _within(families, minutes), []
+    for name, whole in families.items():
+        plans = {}
+        for fold, choice in choices.items():
+            if name not in affordable:
+                choice.skipped[name] = "it does not fit in the budget"
+            elif choice.tried and choice.leaves_out and merit(choice.metric, choice.best.score) >= _ENOUGH:
+                choice.skipped[name] = f"{choice.best.experiment} had reached {_ENOUGH:g}"
+            else:
+                plans[fold] = _trials(whole, fold)
+        jobs = _distinct(plans)
+        if jobs:
+            say(f"Trying {name}: {len(jobs)} fits.")
+            done = dict(zip(jobs, fill_grid(list(jobs.values()), work, workers), strict=True))
+            fits += done.values()
+            for fold, plan in plans.items():
+                results = {site: done[job.label].result for site, job in plan.items()}
+                choices[fold].tried.append(Trial(name, *_scored(results, choices[fold].metric)))
+    return choices, fits
+
+
+def _within(families: Mapping[str, Job], minutes: float) -> list[str]:
+    """The first, and each later one that still fits. No fold's choice depends on which other folds are asked for."""
+    names: list[str] = []
+    jobs: list[Job] = []
+    for name, whole in families.items():
+        more = [whole, *_distinct({fold: _trials(whole, fold) for fold in (None, *whole.split)}).values()]
+        if not names or minutes_of([*jobs, *more]) <= minutes:
+            names, jobs = [*names, name], [*jobs, *more]
+    return names
+
+
+def _on(whole: Job, fold: Fold) -> Job:
+    return replace(whole, held_out=fold)
+
+
+def _trials(whole: Job, fold: Fold) -> dict[Fold, Job]:
+    """By the source that each leaves out; or, for source validation, the fold's own run under None."""
+    sources = list(_on(whole, fold).sources)
+    if len(sources) < 2:
+        return {None: _on(whole, fold)}
+    # For the model on all sites, these are the folds' own runs.
+    if fold is None:
+        return {site: _on(whole, site) for site in sources}
+    return {site: whole.only_on(*(other for other in sources if other != site)) for site in sources}
+
+
+def _distinct(plans: Mapping[Fold, Mapping[Fold, Job]]) -> dict[str, Job]:
+    return {job.label: job for plan in plans.values() for job in plan.values()}
+
+
+def _scored(results: Mapping[Fold, dict[str, Any]], metric: Metric) -> tuple[float, float]:
+    """Of a fit that two folds share, each reads the score at its own source alone."""
+    if None in results:
+        point = results[None]["curve"][results[None]["selected_round"] - 1]
+        return point.get(f"source_{metric}", point["source_val"]) or 0, point["source_loss"]
+    summaries = [result.get("elsewhere", {}).get(site, result)["summary"] for site, result in results.items()]
+    # Pooled, so that a class with one image at some site does not decide.
+    metrics = reduce(add, map(Summary.from_json, summaries)).metrics()
+    return metrics[metric] or 0, metrics["loss"]
