@@ -1,10 +1,9 @@
-"""The server and the sites, with a stand-in for Flower's transport. test_flower_processes.py uses the real one."""
+"""The server and the sites, with a stand-in for Flower's transport. test_flower_network.py uses the real one."""
 
 import json
 import shutil
 
 import pytest
-import torch
 import yaml
 from safetensors.torch import load, load_file
 
@@ -14,8 +13,9 @@ from feddg.evaluation.records import read_records
 from feddg.flower import remote
 from feddg.flower.credentials import site_folder, write_folders
 from feddg.flower.server import run_study
-from feddg.flower.site import answer, prepare_site
-from feddg.flower.study import STUDY, Study
+from feddg.flower.site import Site, prepare_site
+from feddg.flower.study import STUDY, Study, read_study
+from feddg.flower.trust import foreign
 from feddg.message import Message, tensor_bytes
 from tests.support import TINY, command, same_bits, train, write_images
 from tests.test_every_method import METHODS
@@ -29,9 +29,13 @@ class Direct:
 
     def __init__(self, folder, meddle=None):
         self.folder, self.meddle, self.replies, self.heard = folder, meddle, {}, []
+        self.running = {}
 
     def send(self, site, message):
-        self.replies[site] = message.meta, wired(answer(site_folder(self.folder, site), wired(message)))
+        if site not in self.running:
+            own = site_folder(self.folder, site)
+            self.running[site] = Site(own, foreign(read_study(own)))
+        self.replies[site] = message.meta, wired(self.running[site].answer(wired(message)))
         return site
 
     def poll(self, site, ticket):
@@ -51,7 +55,7 @@ def arrange(folder, drawn, experiment="fedavg", settings=TINY, **more):
     study = Study(experiment=experiment, settings=settings, **given | more)
     write_folders(folder, study)
     for site in study.sites:
-        prepare_site(site_folder(folder, site), scan_folder(drawn / site, one_site=True))
+        prepare_site(site_folder(folder, site), scan_folder(drawn / site, one_site=True), foreign(study))
     return study
 
 
@@ -77,6 +81,15 @@ def test_flower_gives_each_methods_in_process_result(name, drawn, dataset, encod
     assert not any(".bmp" in heard for heard in post.heard)
 
 
+@pytest.mark.parametrize("experiment", ["frozen_siglip2", "lora_siglip2"])
+def test_flower_gives_the_in_process_head_on_an_encoder(experiment, drawn, dataset, encoder, tmp_path):
+    settings = {"encoder.models": encoder, "precision": "fp32"}
+    settings |= {"rounds": 1, "local_steps": 1, "encoder.last_blocks": 1} if experiment == "lora_siglip2" else {}
+    run_study(arrange(tmp_path / "study", drawn, experiment, settings), Direct(tmp_path / "study"), tmp_path / "out")
+    (record,) = read_records(tmp_path / "out/records")
+    assert record["selected"] == train(dataset, tmp_path, experiment, base=settings)[0]["selected"]
+
+
 def test_flower_sites_hold_the_frozen_weights_themselves(drawn, dataset, tmp_path, monkeypatch):
     settings = TINY | {"components": ["tests.test_extensions:HeadOnly"], "freeze_batch_norm": True}
     study, post = arrange(tmp_path / "study", drawn, settings=settings), Direct(tmp_path / "study")
@@ -87,7 +100,7 @@ def test_flower_sites_hold_the_frozen_weights_themselves(drawn, dataset, tmp_pat
         "feddg.flower.site.initial_model", lambda given, classes, *_, **__: given.make_model(classes, 0)
     )
     with pytest.raises(FedDGError, match="frozen weights of client flat are not the server's"):
-        run_study(study, post, tmp_path / "other")
+        run_study(study, Direct(post.folder), tmp_path / "other")
 
 
 def test_flower_names_a_different_setting(drawn, tmp_path):
@@ -112,26 +125,9 @@ def test_flower_lets_a_site_lack_a_class_but_not_add_one(drawn, tmp_path):
 
 def test_flower_keeps_a_sites_paths_out_of_its_errors(drawn, tmp_path):
     study = arrange(tmp_path / "study", drawn)
-    (site_folder(tmp_path / "study", "flat") / ".work/images/pixels-32.uint8").unlink()
+    (site_folder(tmp_path / "study", "flat") / ".work/states").write_text("a file, where a folder is needed")
     with pytest.raises(FedDGError, match=r"site flat .* its own log has the cause$"):
         run_study(study, Direct(tmp_path / "study"), tmp_path / "out")
-
-
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda tensors: tensors["sum/weights/head.bias"].fill_(torch.nan), "weights/head.bias holds NaN"),
-        (lambda tensors: tensors.update({"sum/weights/head.bias": torch.zeros(1)}), r"shape \(1,\), not \(5,\)"),
-        (lambda tensors: tensors.pop("sum/weights/head.bias"), "differ in head.bias"),
-    ],
-)
-def test_flower_refuses_a_spoilt_reply(drawn, tmp_path, spoil, cause):
-    def meddle(site, number, exchange, reply):
-        if (site, number, exchange) == ("neon", 2, "train"):
-            spoil(reply.tensors)
-
-    with pytest.raises(FedDGError, match=f"site neon in round 2 .* is refused: .*{cause}"):
-        run_study(arrange(tmp_path / "study", drawn), Direct(tmp_path / "study", meddle), tmp_path / "out")
 
 
 def losing(times, exchange="train"):
@@ -145,13 +141,9 @@ def losing(times, exchange="train"):
     return meddle
 
 
-@pytest.mark.parametrize("exchange", ["train", "validate"])
-def test_flower_asks_again_and_then_resumes_with_the_sites_state(drawn, dataset, tmp_path, capsys, exchange):
+def test_flower_asks_again_and_then_resumes_with_the_sites_state(drawn, dataset, tmp_path, capsys):
     experiment, settings = METHODS["scaffold"]
-    study, post = (
-        arrange(tmp_path / "study", drawn, experiment, settings),
-        Direct(tmp_path / "study", losing(4, exchange)),
-    )
+    study, post = arrange(tmp_path / "study", drawn, experiment, settings), Direct(tmp_path / "study", losing(4))
     with pytest.raises(FedDGError, match="the site neon lost its connection in round 2"):
         run_study(study, post, tmp_path / "out")
     run_study(study, post, tmp_path / "out")

@@ -2,5 +2,5 @@
 
 import os
 
-# Flower reads these when it is imported, and the processes that it starts inherit them.
+# Flower reads these when it is imported.
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}

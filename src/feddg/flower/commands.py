@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from feddg.errors import FedDGError, require_extra
+from feddg.cli.columns import DomainColumn, GroupColumn, GroupPattern, LabelColumn, PathColumn, named_columns
+from feddg.errors import require_extra
 
 app = typer.Typer(
     help="Train across real sites, whose images never leave them.", no_args_is_help=True, rich_markup_mode=None
@@ -18,6 +19,12 @@ app = typer.Typer(
 Experiment = Annotated[str, Option(help="A name from params.yaml.")]
 Assignments = Annotated[list[str] | None, Option("-S", "--set", help="Change a setting, as in -S rounds=5.")]
 Out = Annotated[Path, Option(help="The folder for results, the report and the models.")]
+SiteFolder = Annotated[Path, Argument(help="This site's folder from `init`.")]
+SiteData = Annotated[Path, Argument(help="This site's <class>/<image> folder, archive or label file.")]
+Allowed = Annotated[
+    list[str] | None, Option(help="A plugin, weights file or hub model that the study may name. Repeatable.")
+]
+SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")]
 
 
 @app.command()
@@ -45,7 +52,7 @@ def init(
 
 @app.command("server")
 def run_server(folder: Annotated[Path, Argument(help="The server's folder from `init`.")], out: Out) -> None:
-    """Start flower-superlink, run the study and stop. The same command resumes it."""
+    """Open the study's port, run the study and stop. The same command resumes it."""
     _start()
     from feddg.flower.launch import serve
     from feddg.flower.study import read_study
@@ -59,22 +66,23 @@ def run_server(folder: Annotated[Path, Argument(help="The server's folder from `
 
 @app.command("site")
 def run_site(
-    folder: Annotated[Path, Argument(help="This site's folder from `init`.")],
-    data: Annotated[Path, Argument(help="This site's <class>/<image> folder, archive or CSV.")],
-    skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")] = False,
+    folder: SiteFolder,
+    data: SiteData,
+    allow: Allowed = None,
+    skip_unreadable: SkipUnreadable = False,
+    path_column: PathColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    group_pattern: GroupPattern = None,
 ) -> None:
-    """Prepare this site's images, then keep a flower-supernode connected until Ctrl-C."""
+    """Prepare this site's images, then answer the server until Ctrl-C."""
     _start()
-    from feddg.data.sources import open_data
-    from feddg.flower.launch import stay_connected
-    from feddg.flower.site import prepare_site, site_name
+    from feddg.flower.node import stay_connected
+    from feddg.flower.site import opened_site
 
-    site_name(folder)
-    listing = open_data(data, folder / ".work", one_site=True).listing
-    if len(domains := sorted({found.domain for found in listing.images})) > 1:
-        raise FedDGError(f"{data} holds {domains[0]} and {domains[1]}: give this site's own <class>/<image> folder")
-    prepare_site(folder, listing, skip_unreadable=skip_unreadable)
-    stay_connected(folder, threading.Event())
+    columns = named_columns(path_column, None, label_column, group_column, group_pattern)
+    with opened_site(folder, data, allow or (), columns, skip_unreadable=skip_unreadable) as site:
+        stay_connected(folder, site.answer, threading.Event())
 
 
 @app.command("try")
@@ -84,6 +92,11 @@ def try_it(
     experiment: Experiment = "frozen_dinov2",
     held_out: Annotated[list[str] | None, Option(help="Leave out only this site, and train no final model.")] = None,
     assignments: Assignments = None,
+    path_column: PathColumn = None,
+    domain_column: DomainColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    group_pattern: GroupPattern = None,
 ) -> None:
     """Start a server and its sites on loopback, run a study, and stop them all."""
     _start()
@@ -91,13 +104,14 @@ def try_it(
     from feddg.params import parse_assignments
 
     choices = {"experiment": experiment, "held_out": held_out or None, "final": not held_out}
-    try_on_loopback(data, out, choices | {"settings": parse_assignments(assignments or [])})
+    columns = named_columns(path_column, domain_column, label_column, group_column, group_pattern)
+    try_on_loopback(data, out, choices | {"settings": parse_assignments(assignments or [])}, columns)
     typer.echo(f"Results and models: {out}")
 
 
 def _start() -> None:
     require_extra("flwr", "flower")
-    # As an exception, so that the processes which were started are stopped.
+    # As an exception, so that a site signs off, and the processes which were started are stopped.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))

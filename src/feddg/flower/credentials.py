@@ -80,7 +80,7 @@ def _certificates(host: str) -> tuple[bytes, bytes, bytes]:
         return builder.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM)
 
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    # The gateway and the SuperLink's own processes reach it on loopback.
+    # A site on the server's own machine may reach it on loopback.
     addresses = x509.SubjectAlternativeName(map(_address, dict.fromkeys([host, "127.0.0.1", "localhost"])))
     return (
         issue("feddg authority", signer, [(x509.BasicConstraints(True, 0), True), (signs_certificates, True)]),

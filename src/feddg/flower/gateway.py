@@ -1,45 +1,37 @@
-"""The study's port. It passes on the requests that a site makes, and nothing else.
-
-The SuperLink serves three APIs on one port, and authenticates only the Fleet API. Through the other two, any caller
-can have code run on the server and at every site.
-"""
+"""The server's only port. It takes a site's requests, signed with that site's key, and no other."""
 
 import asyncio
 import errno
 import socket
-import ssl
 import threading
+import time
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
-import httpx
 import uvicorn
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
+from flwr.supercore.error import FlowerError
+from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
+from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
+from flwr.superlink.routers.fleet.node_auth import authenticate_node
+from google.protobuf.message import DecodeError
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from feddg.errors import FedDGError
+from feddg.flower.link import Link, NotAsked
 
-# Without `register-node` and `unregister-node`: the server alone says which keys are sites.
-SITE_ROUTES = frozenset(
-    f"/v1/fleet/{name}"
-    for name in (
-        "activate-node",
-        "deactivate-node",
-        "send-node-heartbeat",
-        "pull-messages",
-        "push-messages",
-        "get-run",
-        "get-fab",
-        "push-object",
-        "pull-object",
-        "confirm-message-received",
-    )
-)
 # Flower sends arrays of any size in pieces of 5 MiB.
-_MOST_BYTES = 64 << 20
-_STOP_SECONDS = 2
+_MOST_BYTES = 8 << 20
+# An idle site's request for a message is held open this long, so that one reaches it at once.
+_HOLD_SECONDS, _GLANCE_SECONDS = 2, 0.01
+# Longer than a site keeps an idle connection, so that the site is the one to close it.
+_IDLE_SECONDS = 60
 
 
 def open_port(address: str, port: int) -> socket.socket:
@@ -55,19 +47,10 @@ def open_port(address: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def gateway(listener: socket.socket, superlink: str, folder: Path) -> Iterator[None]:
-    """Serve `listener` with the certificate in the server's `folder`. `superlink` is its private host:port."""
-    client = httpx.AsyncClient(
-        base_url=f"https://{superlink}",
-        verify=ssl.create_default_context(cafile=folder / "ca.crt"),
-        # A proxy named in the environment is no way to loopback.
-        trust_env=False,
-        # The site times its own requests. The SuperLink drops a connection that is idle for 5 s.
-        timeout=None,
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-    )
+def gateway(listener: socket.socket, link: Link, folder: Path) -> Iterator[None]:
+    """Serve `listener` with the certificate in the server's `folder`."""
     config = uvicorn.Config(
-        _Forwarder(client),
+        _Fleet(link),
         ssl_certfile=folder / "server.pem",
         ssl_keyfile=folder / "server.key",
         http="h11",
@@ -78,14 +61,20 @@ def gateway(listener: socket.socket, superlink: str, folder: Path) -> Iterator[N
         log_config=None,
         # Bad requests, and those that a stop cuts off, are no cause for a traceback.
         log_level="critical",
-        timeout_graceful_shutdown=_STOP_SECONDS,
+        timeout_keep_alive=_IDLE_SECONDS,
     )
-    config.load()
+    try:
+        config.load()
+    except OSError as error:
+        raise FedDGError(f"cannot load server.pem and server.key from {folder}: {error}") from error
     server = uvicorn.Server(config)
+    # Connections inherit it. Without it, each small response waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def serve() -> None:
-        async with client:
-            await server.serve([listener])
+        await server.serve([listener])
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
 
     thread = threading.Thread(target=lambda: asyncio.run(serve()), name="gateway", daemon=True)
     thread.start()
@@ -97,36 +86,38 @@ def gateway(listener: socket.socket, superlink: str, folder: Path) -> Iterator[N
         thread.join()
 
 
-class _Forwarder:
-    """Each request is judged alone and then written anew, so the SuperLink never parses a caller's own bytes."""
-
-    def __init__(self, superlink: httpx.AsyncClient) -> None:
-        self._superlink = superlink
+class _Fleet:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Where Flower's check of a signature looks for the registered keys.
+        self.state = SimpleNamespace(linkstate_factory=SimpleNamespace(state=lambda: link.state))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            response = await self._answer(Request(scope, receive))
+            response = await self._answer(Request({**scope, "app": self}, receive))
             await response(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
         # As it was sent: nothing is decoded or normalised, so each route has one spelling.
         path = request.scope["raw_path"].decode("latin-1")
-        if request.method != "POST" or path not in SITE_ROUTES or request.scope["query_string"]:
+        if request.method != "POST" or path not in self._link.routes or request.scope["query_string"]:
             return PlainTextResponse("This port serves only the sites of a feddg study.", 403)
         body = bytearray()
         async for piece in request.stream():
             body += piece
             if len(body) > _MOST_BYTES:
                 return PlainTextResponse(f"A request may hold {_MOST_BYTES >> 20} MiB.", 413)
-        headers = [(name, value) for name, value in request.headers.raw if _is_passed_on(name.decode("latin-1"))]
         try:
-            reply = await self._superlink.post(path, content=bytes(body), headers=headers)
-        except httpx.TransportError:
-            return PlainTextResponse("The SuperLink does not answer.", 502)
-        kept = {name: value for name, value in reply.headers.items() if _is_passed_on(name)}
-        return Response(reply.content, reply.status_code, kept)
-
-
-def _is_passed_on(header: str) -> bool:
-    """Not Host, above all: Flower decides whether to authenticate by a URL that is built from it."""
-    return header in ("content-type", "accept") or header.startswith("flwr-")
+            asked = request.state.protobuf_request = PROTOBUF_REQUEST_TYPES["POST", path].FromString(bytes(body))
+            authenticate_node(request)
+            site = self._link.sites[b64decode(request.headers[FLEET_HTTP_PUBLIC_KEY_HEADER])]
+        except (DecodeError, HTTPException, KeyError):
+            return PlainTextResponse("The request is not signed with a site's key, at the server's time.", 401)
+        until = time.monotonic() + _HOLD_SECONDS
+        while path.endswith("/pull-messages") and not self._link.has_mail(site) and time.monotonic() < until:
+            await asyncio.sleep(_GLANCE_SECONDS)
+        try:
+            answer = self._link.handle(site, path, asked)
+        except (NotAsked, FlowerError, KeyError, ValueError):
+            return PlainTextResponse("The server does not wait for this.", 409)
+        return Response(answer.SerializeToString(), media_type=PROTOBUF_MEDIA_TYPE)

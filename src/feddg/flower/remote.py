@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.roles import Roles
 from feddg.federation.runtime import MessageFor, Replies, changes_state
-from feddg.flower.replies import flaw
+from feddg.flower.replies import Inspector, greeting_flaw
 from feddg.flower.site import ENVELOPE, REFUSED
 from feddg.flower.study import Study
 from feddg.message import Message
 from feddg.progress import say
 
-_POLL_SECONDS = 0.25
+# What is wrong with a site's reply, if anything.
+Check = Callable[[str, Message], str | None]
+
+_POLL_SECONDS = 0.02
+_MOST_CHARACTERS = 1000
 _COUNTS = "site states"
 
 
@@ -23,12 +26,16 @@ class Unavailable(Exception):
     """The site may yet come back."""
 
 
+class Rejected(Exception):
+    """A reply has come, and cannot be used."""
+
+
 class Post(Protocol):
     def send(self, site: str, message: Message) -> str | None:
         """A ticket for the reply; None if the site is not connected."""
 
     def poll(self, site: str, ticket: str) -> Message | None:
-        """None while the site is at work. It raises Unavailable if no reply will come."""
+        """None while the site is at work. It raises Unavailable if no reply will come, or Rejected."""
 
 
 class Sites:
@@ -39,19 +46,14 @@ class Sites:
     def greet(self) -> None:
         """Every site must agree to the terms before anything else."""
         messages = {site: self.addressed(site, Message(), task="greet") for site in sorted(self.study.sites)}
-        self.facts = {site: reply.meta for site, reply in self.ask(messages, "before the first round")}
+        replies = self.ask(messages, "before the first round", lambda _, reply: greeting_flaw(reply))
+        self.facts = {site: reply.meta for site, reply in replies}
 
     def addressed(self, site: str, message: Message, **more: Any) -> Message:
         envelope = {"site": site, "terms": self.terms, "data": self.facts.get(site, {}).get("data"), **more}
         return Message(message.tensors, message.meta | {ENVELOPE: envelope})
 
-    def ask(
-        self,
-        messages: Mapping[str, Message],
-        when: str,
-        quorum: int | None = None,
-        check: Callable[[Message], str | None] = lambda reply: None,
-    ) -> Replies:
+    def ask(self, messages: Mapping[str, Message], when: str, check: Check, quorum: int | None = None) -> Replies:
         """All work at once, and their replies come in order. Without a quorum, every one is needed."""
         spare = len(messages) - (quorum or len(messages))
         tickets = {site: self.post.send(site, message) for site, message in messages.items()}
@@ -59,15 +61,17 @@ class Sites:
         for site, message in messages.items():
             try:
                 reply = self._await(site, message, tickets[site], deadline, when, insist=spare <= 0)
+                if REFUSED in reply.meta:
+                    raise FedDGError(f"the site {site} stopped the run {when}: {_printable(reply.meta[REFUSED])}")
+                if wrong := check(site, reply):
+                    raise Rejected(_printable(wrong))
             except Unavailable as error:
                 problem = f"the site {site} {error} {when}"
+            except Rejected as error:
+                problem = f"the reply of the site {site} {when} is refused: {error}"
             else:
-                if REFUSED in reply.meta:
-                    raise FedDGError(f"the site {site} stopped the run {when}: {reply.meta[REFUSED]}")
-                if (wrong := check(reply)) is None:
-                    yield site, reply
-                    continue
-                problem = f"the reply of the site {site} {when} is refused: {wrong}"
+                yield site, reply
+                continue
             if (spare := spare - 1) < 0:
                 raise FedDGError(f"{problem}. The same command goes on from the last whole round")
             say(f"Going on with a quorum of {quorum}: {problem}.")
@@ -75,24 +79,33 @@ class Sites:
     def _await(
         self, site: str, message: Message, ticket: str | None, deadline: float, when: str, insist: bool
     ) -> Message:
+        """A site that is only late keeps its message: a second would make it start again, and be as late."""
         attempts, announced = self.study.attempts if insist else 1, False
         while True:
+            problem = None
             try:
                 if ticket is not None and (reply := self.post.poll(site, ticket)) is not None:
                     return reply
-                if ticket is None and not insist:
-                    raise Unavailable("is not connected")
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"did not {'answer' if ticket else 'connect'} within {self.study.timeout:g} s")
             except Unavailable as error:
+                problem, ticket = str(error), None
+            if not problem and ticket is None and not insist:
+                problem = "is not connected"
+            if not problem and time.monotonic() > deadline:
+                problem = f"did not {'answer' if ticket else 'connect'} within {self.study.timeout:g} s"
+            if problem:
                 if (attempts := attempts - 1) == 0:
-                    raise
-                say(f"The site {site} {error} {when}. It will be asked again.")
-                ticket, deadline = None, time.monotonic() + self.study.timeout
+                    raise Unavailable(problem)
+                say(f"The site {site} {problem} {when}. It {'gets more time' if ticket else 'will be asked again'}.")
+                deadline = time.monotonic() + self.study.timeout
             if ticket is None and (ticket := self.post.send(site, message)) is None and not announced:
                 say(f"Waiting for the site {site} to connect.")
                 announced = True
             time.sleep(_POLL_SECONDS)
+
+
+def _printable(text: object) -> str:
+    """A site's words, on their way to the server's terminal."""
+    return "".join(each if each.isprintable() else " " for each in str(text)[:_MOST_CHARACTERS])
 
 
 class Remote:
@@ -117,10 +130,10 @@ class Remote:
             )
             for site, message in plain.items()
         }
-        check = partial(flaw, exchange=exchange, roles=self._roles, classes=len(self._sites.study.labels), earlier={})
+        check = Inspector(exchange, self._roles, len(self._sites.study.labels)).flaw
         quorum = None if everyone else self._sites.study.quorum
         when = f"in round {self._round} ({exchange})"
-        for site, reply in self._sites.ask(messages, when, quorum, check):
+        for site, reply in self._sites.ask(messages, when, check, quorum):
             self._counts[site] += stateful
             yield site, reply
         self._checkpoint.put(_COUNTS, Message(meta=self._counts))

@@ -8,7 +8,7 @@ import torch
 
 from feddg.config import Settings
 from feddg.data.images import DECODING
-from feddg.device import Device
+from feddg.device import Device, keep_freed_memory
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import SUMMARY
@@ -17,7 +17,7 @@ from feddg.federation.rounds import train_rounds
 from feddg.federation.server import withhold_frozen
 from feddg.files import digest, write_file, write_json
 from feddg.flower.remote import Post, Remote, Sites
-from feddg.flower.replies import flaw
+from feddg.flower.replies import Inspector
 from feddg.flower.study import Study
 from feddg.message import TERMS, Message, tensor_bytes
 from feddg.methods.base import VALIDATE
@@ -31,6 +31,7 @@ def run_study(study: Study, post: Post, out: Path) -> None:
     """`out` gets what `feddg run` writes, but for the figures and predictions, which are of single images."""
     settings, seeds = study.resolved(), study.seeds
     check_output(out)
+    keep_freed_memory()
     sites = Sites(post, study, study.terms(settings))
     sites.greet()
     where = {site: [facts["data"], facts["hardware"]["precision"]] for site, facts in sites.facts.items()}
@@ -72,15 +73,16 @@ def _train(
     _check_sources(sites, settings, sources)
     first, checkpoint = sites.facts[sources[0]], Checkpoint(store.unfinished)
     model = initial_model(settings, len(study.labels), first["parts_width"], seed)
+    model.name_classes(study.labels)
     roles = Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
 
     def score(weights: Weights) -> Summary:
         message, site = Message(meta={"exchange": VALIDATE, "round": 0, "phase": "held out"}), str(held_out)
         message.put("weights", weights)
         withhold_frozen(message, roles)
-        check = partial(flaw, exchange=VALIDATE, roles=roles, classes=len(study.labels), earlier={})
+        check = Inspector(VALIDATE, roles, len(study.labels)).flaw
         asked = {site: sites.addressed(site, message, task="score", seed=seed)}
-        ((_, reply),) = sites.ask(asked, "while scoring", check=check)
+        ((_, reply),) = sites.ask(asked, "while scoring", check)
         return Summary.from_arrays(reply.get(f"{TERMS}/{SUMMARY}"))
 
     trained = train_rounds(

@@ -8,17 +8,17 @@ from pydantic import Field, NonNegativeInt
 from feddg.config import Settings, resolve
 from feddg.errors import FedDGError
 from feddg.options import Options, validated
-from feddg.params import lookup, nested, read_params, read_yaml
-from feddg.parts.cache import frozen_weights
+from feddg.params import Layer, lookup, nested, read_params, read_yaml
 from feddg.pipeline.code import code_hash
 from feddg.weights.hub import weights_digest
 
 STUDY = "study.yaml"
+LOOPBACK = "127.0.0.1"
 
 
 class Study(Options):
     name: str = "study"
-    # Where the sites reach the SuperLink.
+    # Where the sites reach the server.
     server: str = Field(pattern=r"^[\w.-]+:\d+$")
     sites: tuple[str, ...] = Field(min_length=2)
     classes: tuple[str, ...] = Field(min_length=2)
@@ -34,13 +34,22 @@ class Study(Options):
     # Seconds that a site has to answer, and how often it is asked.
     timeout: float = Field(3600, gt=0)
     attempts: int = Field(3, ge=1)
+    # Megabytes that a reply may hold, beyond four times the message that it answers.
+    reply_mb: float = Field(1024, gt=0)
 
     @property
     def labels(self) -> list[str]:
         return sorted(set(self.classes))
 
+    @property
+    def is_on_loopback(self) -> bool:
+        return self.server.rpartition(":")[0] in (LOOPBACK, "localhost")
+
+    def layers(self) -> list[Layer]:
+        return [*read_params().layers(self.experiment, "", None), nested(self.settings)]
+
     def resolved(self) -> Settings:
-        settings = resolve([*read_params().layers(self.experiment, "", None), nested(self.settings)])
+        settings = resolve(self.layers())
         if changed := settings.clients.model_dump(exclude_defaults=True, exclude={"share"}):
             raise FedDGError(f"clients.{min(changed)} cannot be set over Flower, where each site is one client")
         if settings.split.kind != "random":
@@ -51,12 +60,11 @@ class Study(Options):
 
     def terms(self, settings: Settings) -> dict[str, Any]:
         """All that must be equal everywhere, by a name that a message can give."""
-        frozen = frozen_weights(settings.parts) if settings.parts else []
         return {
             "the class list": self.labels,
             **_flat("the setting ", settings.model_dump(mode="json")),
             "the hash of feddg's code": code_hash(settings),
-            **{f"the hash of {name}": weights_digest(name) for name in frozen},
+            **{f"the hash of {name}": weights_digest(name) for name in settings.frozen_models},
         }
 
 

@@ -2,26 +2,38 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from feddg.cores import usable_cores
+from feddg.data.columns import ColumnNames
 from feddg.data.sources import open_data
+from feddg.errors import FedDGError, exit_on_error
 from feddg.flower.credentials import site_folder, write_folders
-from feddg.flower.launch import LOOPBACK, free_port, stay_connected, submit, superlink
-from feddg.flower.site import prepare_site
-from feddg.flower.study import Study
+from feddg.flower.launch import free_port, listening
+from feddg.flower.node import stay_connected
+from feddg.flower.remote import Post
+from feddg.flower.server import run_study
+from feddg.flower.site import Site, prepare_site
+from feddg.flower.study import LOOPBACK, Study, read_study
+from feddg.flower.trust import foreign
+from feddg.message import Message
 from feddg.options import validated
 from feddg.pipeline.publish import check_output
 
+_LOG = ".work/site.log"
 
-def try_on_loopback(data: Path, out: Path, choices: dict[str, Any]) -> None:
+
+def try_on_loopback(data: Path, out: Path, choices: dict[str, Any], columns: ColumnNames = None) -> None:
     """Each domain of `data` becomes a site. `choices` are keys of the study."""
     check_output(out, data if data.exists() else None)
-    opened, folder = open_data(data, out / ".work"), out / ".work/flower"
+    opened, folder = open_data(data, out / ".work", columns=columns), out / ".work/flower"
     images = opened.listing.images
     names = {"sites": sorted({found.domain for found in images}), "classes": sorted({found.label for found in images})}
     study = validated(Study, {"name": opened.name, "server": f"{LOOPBACK}:{free_port()}", **names, **choices})
@@ -34,14 +46,49 @@ def try_on_loopback(data: Path, out: Path, choices: dict[str, Any]) -> None:
         # What was passed over belongs to no site, so the first one reports it.
         remarks = opened.listing.remarks if site == study.sites[0] else []
         own = replace(opened.listing, images=[found for found in images if found.domain == site], remarks=remarks)
-        prepare_site(site_folder(folder, site), own)
-    os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // len(study.sites)))
-    stop = threading.Event()
-    with superlink(folder / "server") as home, ThreadPoolExecutor(len(study.sites)) as nodes:
+        prepare_site(site_folder(folder, site), own, foreign(study))
+    threads = max(1, usable_cores() // len(study.sites))
+    with listening(folder / "server") as link, ExitStack() as stack:
+        sites = {site: stack.enter_context(_running(site_folder(folder, site), threads)) for site in study.sites}
+        run_study(study, _Watched(link, sites, folder), out)
+
+
+@contextmanager
+def _running(folder: Path, threads: int) -> Iterator["subprocess.Popen[bytes]"]:
+    command, environment = [sys.executable, "-Pm", __name__, str(folder)], {"OMP_NUM_THREADS": str(threads)}
+    with (
+        (folder / _LOG).open("wb") as log,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | environment) as site,
+    ):
         try:
-            for site in study.sites:
-                place = site_folder(folder, site)
-                nodes.submit(stay_connected, place, stop, place / ".work/supernode.log")
-            submit(folder / "server", out, home)
+            yield site
         finally:
-            stop.set()
+            site.kill()
+
+
+class _Watched:
+    """Nobody would start a dead site again, so there is no use in waiting for it."""
+
+    def __init__(self, post: Post, sites: dict[str, "subprocess.Popen[bytes]"], folder: Path) -> None:
+        self._post, self._sites, self._folder = post, sites, folder
+
+    def send(self, site: str, message: Message) -> str | None:
+        if (status := self._sites[site].poll()) is not None:
+            log = site_folder(self._folder, site) / _LOG
+            raise FedDGError(f"the site {site} ended with status {status}: see {log}. The same command resumes")
+        return self._post.send(site, message)
+
+    def poll(self, site: str, ticket: str) -> Message | None:
+        return self._post.poll(site, ticket)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with exit_on_error():
+        own_folder = Path(sys.argv[1])
+        stay_connected(own_folder, Site(own_folder, foreign(read_study(own_folder))).answer, threading.Event())
