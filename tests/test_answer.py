@@ -70,7 +70,7 @@ def report(records, folder):
 def test_a_model_that_misses_half_the_positives_is_not_praised(study):
     text = said(study())
     assert text.startswith("At a site that it had not seen, the balanced accuracy of fedavg was 74.6% (95% interval ")
-    assert 'It got 341 of 350 (97.4%) of the images right, where always saying "normal" gets 336 of 350 (96.0%)' in text
+    assert 'it got 341 of 350 (97.4%) right, where always saying "normal" gets 336 of 350 (96.0%)' in text
     assert 'It found 7 of 14 "ill" images, a sensitivity of 50.0% (26.8 to 73.2)' in text
     assert 'It wrongly called 2 of 336 other images "ill"' in text
     assert "The worst site was south, at 63.9%" in text

@@ -1,6 +1,7 @@
 """Fits on some of the sites, and the controls that are made of them."""
 
 import csv
+import re
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,7 +10,7 @@ import pytest
 
 import feddg
 from feddg.evaluation.records import make_record, read_records
-from feddg.pipeline.controls import with_controls
+from feddg.pipeline.controls import control_jobs, with_controls
 from feddg.pipeline.job import run_job
 from feddg.pipeline.workers import Workers
 from feddg.reporting.answer import answer
@@ -18,7 +19,7 @@ from feddg.reporting.series import group_records
 from feddg.scores import Summary
 from tests.support import TINY, job_for, site_names, write_images
 
-ALONE, POOLED = {"clients.alone": True}, {"clients.pooled": True}
+ALONE, POOLED = {"clients.alone": True}, {"clients.pooled": True, "local_steps": 3 * TINY["local_steps"]}
 
 
 def controlled(jobs, work):
@@ -61,6 +62,7 @@ def test_the_controls_are_the_runs_of_each_site_alone_and_of_the_sources_pooled(
     assert (alone["selected"]["accuracy"], alone["n_test"]) == (pytest.approx(fmean(each)), 15)
     # In the pipeline, these three experiments give the same answer.
     bare = make_record(run_job(folds[0], tmp_path).result)
+    pooled["settings"]["local_steps"] = TINY["local_steps"]
     series = group_records([bare, alone | {"experiment": "local_only"}, pooled | {"experiment": "deepall"}], {})
     ours = next(each for each in series if each.name == "fedavg")
     assert answer(with_controls_from(ours, series)) == answer([record]) != answer([bare])
@@ -69,6 +71,26 @@ def test_the_controls_are_the_runs_of_each_site_alone_and_of_the_sources_pooled(
 def test_a_method_that_needs_peers_is_left_out_of_its_controls(dataset, tmp_path):
     (record,) = controlled([job_for(dataset, "ga", {"rounds": 1})], tmp_path)
     assert (record["controls"]["without"], len(record["controls"]["alone"])) == (["ga"], 3)
+
+
+def test_controls_need_no_masks_and_a_private_run_has_none(dataset):
+    masked = control_jobs(job_for(dataset, changes={"privacy.masking": True}))
+    assert [job.settings.privacy.masking for job in masked.values()] == [False] * 4
+    assert control_jobs(job_for(dataset, changes={"privacy.epsilon": 2, "freeze_batch_norm": True})) == {}
+
+
+def test_no_output_names_a_patient(tmp_path):
+    data = write_images(tmp_path / "data", names := site_names(count=6))
+    lines = [f"{name},{name.replace('/', ',').rpartition(',')[0]},Doe{row // 2}" for row, name in enumerate(names)]
+    (data / "labels.csv").write_text("\n".join(["path,domain,label,patient", *lines]))
+    settings = TINY | {"rounds": 1}
+    (record,) = feddg.run(
+        data / "labels.csv", out := tmp_path / "out", experiment="fedavg", settings=settings, held_out="north"
+    )
+    assert np.sum(record["by_group"]["confusion"]) == 6
+    assert not [
+        file for file in out.rglob("*.[chjm]*") if file.is_file() and re.search(rb'[", ]Doe\d', file.read_bytes())
+    ]
 
 
 def test_a_control_that_fails_costs_no_result(dataset, tmp_path, capsys):

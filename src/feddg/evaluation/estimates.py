@@ -144,7 +144,7 @@ def _gap(record: Record, rivals: Sequence[Mapping[str, Any]], metric: str) -> _G
         above = hypot(ours.high - ours.value, theirs.value - theirs.low)
         return _Gap(Estimate(gap, gap - below, gap + above), theirs.value, False)
     apart = np.array(lots[0]) - np.mean(lots[1:], axis=0)
-    spread = float(apart @ apart) * len(apart) / (len(apart) - 1) + 2 * scores.slack(metric)
+    spread = float(apart @ apart) * len(apart) / (len(apart) - 1) + scores.slack(metric)
     reach = student(len(apart) - 1) * spread**0.5
     return _Gap(Estimate(gap, gap - reach, gap + reach), theirs.value, True)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from feddg.config import Settings
 from feddg.errors import FedDGError
 from feddg.federation.options import ClientOptions
 from feddg.methods.base import method_type
@@ -19,7 +18,7 @@ _POOLED = None
 
 def with_controls(jobs: Sequence[Job], runs: Sequence[Finished], work: Path, workers: Workers) -> list[Finished]:
     """`runs` are those of `jobs`. Each that left a domain out gains `controls` in its result."""
-    wanted = [_control_jobs(job) for job in jobs]
+    wanted = [control_jobs(job) for job in jobs]
     distinct = {control.store(work).key: control for each in wanted for control in each.values()}
     if left := sum(not control.is_done(work) for control in distinct.values()):
         say(f"Controls: {left} more runs, of each site alone and of the sources pooled. --no-controls leaves them out.")
@@ -36,31 +35,34 @@ def with_controls(jobs: Sequence[Job], runs: Sequence[Finished], work: Path, wor
     return joined
 
 
-def _control_jobs(job: Job) -> dict[str | None, Job]:
-    """With one source, federating, pooling and training alone are the same."""
-    if job.held_out is None or len(job.sources) < 2 or job.settings.clients.alone:
+def control_jobs(job: Job) -> dict[str | None, Job]:
+    """By the site that trains alone, or None for the sources pooled.
+
+    With one source they would be the run itself. Of a private run, they would tell of its sources without noise.
+    """
+    settings = job.settings
+    if job.held_out is None or len(job.sources) < 2 or settings.clients.alone or settings.privacy.private:
         return {}
-    alone = replace(job, experiment=f"{job.experiment} alone", settings=_for_one_client(job.settings, alone=True))
-    controls: dict[str | None, Job] = {
-        site: alone.only_on(site) for site in job.sources if job.split[site]["validation"]
+    alone = _as_one_client(job, "alone", settings.clients.per_domain)
+    jobs: dict[str | None, Job] = {site: alone.only_on(site) for site in job.sources if job.split[site]["validation"]}
+    if not settings.clients.pooled:
+        jobs[_POOLED] = _as_one_client(job, "pooled", len(job.clients)).only_on(*job.sources)
+    return jobs
+
+
+def _as_one_client(job: Job, way: str, clients: int) -> Job:
+    """It takes as many steps as the clients that it stands for."""
+    settings = job.settings
+    changes = {
+        "aggregator": "fedavg" if _needs_peers(settings.aggregator) else settings.aggregator,
+        "components": tuple(name for name in settings.components if not _needs_peers(name)),
+        "clients": ClientOptions.model_validate({way: True}),
+        "local_steps": settings.local_steps and settings.local_steps * clients,
+        "max_steps": settings.max_steps and settings.max_steps * clients,
+        "privacy": settings.privacy.model_copy(update={"masking": False}),
+        "oracle": False,
     }
-    if not job.settings.clients.pooled:
-        pooled = replace(
-            job, experiment=f"{job.experiment} pooled", settings=_for_one_client(job.settings, pooled=True)
-        )
-        controls[_POOLED] = pooled.only_on(*job.sources)
-    return controls
-
-
-def _for_one_client(settings: Settings, *, alone: bool = False, pooled: bool = False) -> Settings:
-    return settings.model_copy(
-        update={
-            "aggregator": "fedavg" if _needs_peers(settings.aggregator) else settings.aggregator,
-            "components": tuple(name for name in settings.components if not _needs_peers(name)),
-            "clients": ClientOptions(alone=alone, pooled=pooled),
-            "oracle": False,
-        }
-    )
+    return replace(job, experiment=f"{job.experiment} {way}", settings=settings.model_copy(update=changes))
 
 
 def _needs_peers(method: str) -> bool:

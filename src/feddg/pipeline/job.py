@@ -113,7 +113,7 @@ class Job:
 
 @dataclass(frozen=True)
 class RunStore:
-    """A run's two places in the work directory."""
+    """A run's places in the work directory."""
 
     work: Path
     key: str
@@ -127,6 +127,11 @@ class RunStore:
     @property
     def unfinished(self) -> Path:
         return self.work / "checkpoints" / self.key
+
+    @property
+    def releases(self) -> Path:
+        """The noised replies of a private run, which repeats them if it is trained again."""
+        return self.work / "releases" / self.key
 
     def is_done(self) -> bool:
         lacks_weights = self.needs_weights and not (self.finished / WEIGHTS).exists()
@@ -189,7 +194,11 @@ def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int],
 
 
 def _named_images(dataset: Dataset, rows: list[int]) -> dict[str, list[Any]]:
-    return {key: [getattr(dataset.items[row], key) for row in rows] for key in ("path", "group", "label")}
+    """Groups are numbered within their domain, since their names may be patients' identifiers."""
+    items = [dataset.items[row] for row in rows]
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(i.group for i in items if i.group), 1)}
+    groups = [numbers[item.group] if item.group else None for item in items]
+    return {"path": [item.path for item in items], "group": groups, "label": [item.label for item in items]}
 
 
 def settings_key(settings: Settings) -> str:
@@ -212,6 +221,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
     inputs = Inputs(job.dataset, settings, device, store.work)
     parts_width = inputs.parts_width
     model = initial_model(settings, len(job.dataset.classes), parts_width, job.seed).to(device.where)
+    model.name_classes(job.dataset.classes)
     roles = Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
     target = inputs.examples(rows, parts=bool(model.regions))
 
@@ -230,7 +240,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
 
     setups = _setups(job, inputs, model, roles, device)
     checkpoint = Checkpoint(store.unfinished, device.where)
-    with Local(setups, checkpoint, client_processes(len(setups), cores)) as runtime:
+    with Local(setups, checkpoint, client_processes(len(setups), cores), store.releases) as runtime:
         trained = train_rounds(
             {name: tensor.clone() for name, tensor in model.state_dict().items()},
             roles,
@@ -244,6 +254,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
             before_commit,
         )
     training = [row for sides in job.sources.values() for row in sides["train"]]
+    counts = np.bincount(job.dataset.labels[training], minlength=len(job.dataset.classes))
     result: dict[str, Any] = describe_run(settings, trained, model, device) | {
         "held_out": None if job.trains_on else job.held_out,
         "seed": job.seed,
@@ -251,7 +262,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
         "decoding": job.dataset.decoding,
         "classes": job.dataset.classes,
         "sources": list(job.sources),
-        "source_classes": np.bincount(job.dataset.labels[training], minlength=len(job.dataset.classes)).tolist(),
+        "source_classes": None if settings.privacy.private else counts.tolist(),
         "clients": len(setups),
         "parts_width": parts_width,
         "images": {},
@@ -282,7 +293,7 @@ def _draw(folder: Path, job: Job, inputs: Inputs, model: Backbone, errors: list[
     # The middle image of each quarter, which is of another class each time since rows are sorted by class.
     figures = inputs.figures(model, [rows[(2 * quarter + 1) * len(rows) // 8] for quarter in range(4)])
     if errors:
-        pixels = job.dataset.pixels(min(image_sizes(job.settings))) if inputs.pixels is None else inputs.pixels
+        pixels = job.dataset.pixels(*max(image_sizes(job.settings)))
         figures["errors"] = strip([pixels[rows[error["row"]]] for error in errors])
     for name, figure in figures.items():
         figure.save(folder / f"{name}.webp", quality=85)

@@ -12,15 +12,15 @@ from feddg.config import Settings
 from feddg.device import Device
 from feddg.federation.rounds import Trained
 from feddg.models.base import Backbone
-from feddg.parts.cache import frozen_weights
 from feddg.pipeline.code import method_version
+from feddg.privacy.claims import describe_privacy
 from feddg.weights.hub import parameter_count, weights_digest
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 
 
 def describe_run(settings: Settings, trained: Trained, model: Backbone, device: Device) -> dict[str, Any]:
-    frozen = frozen_weights(settings.parts) if settings.parts and model.regions else []
+    frozen = settings.frozen_models if model.regions or model.reads_encoder else []
     absent = sorted({name for point in trained.curve for names in point.get("missing", {}).values() for name in names})
     still = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
     return {
@@ -39,12 +39,13 @@ def describe_run(settings: Settings, trained: Trained, model: Backbone, device: 
         "versions": versions(),
         "commit": commit(),
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        **describe_privacy(settings),
     }
 
 
 def pretrained_digests(settings: Settings) -> dict[str, str]:
     names = settings.backbone_type.weights(settings.backbone_options)
-    return {name: weights_digest(name) for name in names + (frozen_weights(settings.parts) if settings.parts else [])}
+    return {name: weights_digest(name) for name in names + settings.frozen_models}
 
 
 @cache

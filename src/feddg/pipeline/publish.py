@@ -39,12 +39,19 @@ def check_output(out: Path, data: Path | None = None) -> None:
 
 
 def publish(
-    out: Path, settings: Settings, runs: Sequence[Finished], study: str, *, published: bool, images: bool = True
+    out: Path,
+    settings: Settings,
+    runs: Sequence[Finished],
+    study: str,
+    *,
+    published: bool,
+    images: bool = True,
+    others: Sequence[Finished] = (),
 ) -> list[Record]:
     """Add the runs of one setting, and return the records of those that left a domain out.
 
     `study` is equal for calls whose runs would give the same results. Their models may stand together.
-    Without `images`, the figures of earlier runs go too.
+    Without `images`, the figures of earlier runs go too. `others` get no record, and only calibrate the models.
     """
     first = runs[0].result
     study = digest(study, [first[key] for key in ("experiment", "dataset", "seed", "warnings")])[:16]
@@ -56,7 +63,7 @@ def publish(
             shutil.copyfile(file, fresh / file.relative_to(out))
         folds = [run for run in runs if run.result["held_out"] is not None]
         records = [keep_run(fresh, run.result, run.figures if images else []) for run in folds]
-        write_models(fresh, runs, records)
+        write_models(fresh, [*runs, *others], records)
         if (fresh / "records").exists():
             identity = {key: first[key] for key in ("setting", "method_version", "data")}
             current = {first["experiment"]: {first["dataset"]: identity}}

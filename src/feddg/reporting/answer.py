@@ -53,7 +53,7 @@ def _against_the_majority(records: Sequence[Record], everywhere: Scores) -> list
     said = {classes[controls.majority_class(record, records)] for record in records}
     what = f'"{min(said)}"' if len(said) == 1 else "the sources' commonest class"
     sentences = [
-        f"It got {_share(summary.confusion.trace(), summary.images)} of the images right, "
+        f"Of the images it got {_share(summary.confusion.trace(), summary.images)} right, "
         f"where always saying {what} gets {_share(usual.confusion.trace(), usual.images)}."
     ]
     ours, chance = (estimates.across_sites(each, "balanced_accuracy") for each in (records, simple))
@@ -88,7 +88,7 @@ def _by_class(classes: Sequence[str], everywhere: Scores) -> list[str]:
 
 def _by_group(records: Sequence[Record]) -> list[str]:
     if not any(record.get("by_group") for record in records):
-        return []
+        return ["Intervals take images as independent: with several of one patient, they are too narrow."]
     cases = estimates.pooled_by_seed(estimates.by_group(records))[0]
     balanced = cases.estimate("balanced_accuracy")
     return [
@@ -182,6 +182,8 @@ def _federating(records: Sequence[Record], metric: str) -> list[str]:
         sentences.append(
             f"Pooling all source images in one place scores {gap.theirs:.1f}%; federating differs by {_points(gap)}."
         )
+    if not sentences and records[0].get("privacy"):
+        return ["A private run has no controls, which would tell of the sites' images without noise."]
     if sentences or any(record.get("controls") for record in records):
         return sentences
     return [

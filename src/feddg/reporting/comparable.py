@@ -11,6 +11,8 @@ LATER_KEYS = {
     "select_by": "accuracy",
     "optimizer.warmup_rounds": 0,
     "optimizer.keep_state": True,
+    "encoder": None,
+    "split.independent": False,
     "clients.alone": False,
     "privacy.masking": False,
     "privacy.epsilon": None,
@@ -28,6 +30,8 @@ _WITHOUT_EFFECT = ("oracle", "keep_models")
 def flat_settings(record: Record) -> dict[str, Any]:
     """All that bear on the result, by dotted key."""
     flat = _flat(record["settings"])
+    if flat["aggregator"] == "ridge":
+        flat.setdefault("options.ridge.balanced", None)
     flat |= {key: value for key, value in LATER_KEYS.items() if key not in flat}
     return {key: value for key, value in flat.items() if key not in _WITHOUT_EFFECT}
 

@@ -154,7 +154,7 @@ def run_notes(records: Sequence[Record]) -> list[str]:
     private = [
         "trained with differential privacy for each {unit}, at ε = {epsilon:g} and δ = {delta:g}".format(**privacy)
         for record in records
-        if (privacy := record.get("privacy"))
+        if (privacy := record.get("privacy")) and not any("ε =" in note for note in record["notes"])
     ]
     return list(dict.fromkeys([*private, *(note for record in records for note in record["notes"])]))
 
