@@ -10,13 +10,15 @@ import pytest
 from PIL import Image
 
 import feddg
-from tests.support import ROOT, TINY, TINY_PARTS, command, flags, site_names, write_images
+from tests.support import ENCODER, ROOT, TINY, TINY_PARTS, command, flags, site_names, write_images
 
 BACKBONES = {
     "mcsad": TINY,
     "copa": TINY,
     "stablefdg": TINY,
     "frozen_dinov2": TINY_PARTS,
+    "frozen_siglip2": {"encoder.models": [ENCODER], "encoder.views": 1, "keep_aspect": True},
+    "lora_siglip2": {"encoder.models": [ENCODER], "rounds": 1, "local_steps": 1},
     "control_cells": TINY_PARTS | {"rounds": 1},
     "distill": TINY_PARTS | {"rounds": 1, "parts.regions": "cells", "clients.share": 0.3},
 }
@@ -45,7 +47,10 @@ def test_run_writes_results_a_report_and_models(out):
 
 @pytest.mark.parametrize(
     "experiment",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("control_cells", "distill"))) for name in BACKBONES],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("control_cells", "distill", "lora_siglip2")))
+        for name in BACKBONES
+    ],
 )
 def test_a_bundle_gives_its_records_result_on_the_held_out_images(experiment, drawn, encoder, tmp_path, capsys):
     options = ["--experiment", experiment, "--held-out", "neon", *flags(BACKBONES[experiment])]
@@ -61,10 +66,8 @@ def test_a_bundle_gives_its_records_result_on_the_held_out_images(experiment, dr
     )
     predicted = rows(command(capsys, "predict", model, drawn / "neon/car")[1])
     assert [sum(row["label"] == name for row in predicted) for name in record["classes"]] == scores["confusion"][0]
-    status = command(capsys, "explain", model, drawn / "neon/car/00.bmp", "--out", tmp_path / "figure.png")[0]
-    assert (
-        "no map to draw" in status if experiment == "frozen_dinov2" else Image.open(tmp_path / "figure.png").width > 190
-    )
+    assert command(capsys, "explain", model, drawn / "neon/car/00.bmp", "--out", tmp_path / "figure.png")[0] == 0
+    assert Image.open(tmp_path / "figure.png").width > 190
 
 
 def test_predictions_keep_the_order_given_in_every_format(out, drawn, tmp_path, capsys):

@@ -1,14 +1,15 @@
 """feddg replaces a file only if it wrote that file, and nobody has changed it since."""
 
-import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from feddg.errors import FedDGError
-from feddg.files import file_digest, write_file, write_json
+from feddg.files import file_digest, scratch_folder, write_json
 
 LEDGER = ".feddg-written.json"
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
@@ -24,11 +25,12 @@ _OF_A_RUN = {
     "metrics.json": rb"{\n.*\"megabytes_up\"",
     "curves/*.csv": rb"round,source_val,source_loss,loss\n",
     "model.json": rb"{\n \"format\": .*\"weights_sha256\".*\"frozen_sha256\"",
-    "README.md": rb"# [^\n]*\n\nAn image classifier made by feddg\.",
+    "README.md": rb"# [^\n]*\n\n([^\n]+\n\n)*An image classifier made by feddg\.",
 }
 _OF_PREDICT = {
-    "*.csv": rb"path,label,confidence\n",
-    "*.json": rb"\[\n {\n  \"path\": [^\n]*\n  \"label\": [^\n]*\n  \"confidence\": [\d.]+\n }",
+    "*.csv": rb"path,label,confidence(\n|,unfamiliar,(positive,)?\"?p\()",
+    "*.json": rb"\[\n {\n  \"path\": [^\n]*\n  \"label\": [^\n]*\n  \"confidence\": [\d.]+(\n }|,\n  \"unfamiliar\")",
+    "*.onnx": rb"\x08.\x12\x05feddg",
 }
 
 
@@ -72,16 +74,23 @@ class Ledger:
 
 
 def check_replaceable(file: Path) -> None:
-    """For the output of `predict` or `explain`, which may not take the place of a report's or a model's file either."""
+    """For the output of `predict`, `explain` or `export`, which may not replace a report's or a model's file either."""
     Ledger(file.parent).check([file.name])
     if file.exists() and not (file.is_file() and _has_signature(file, _OF_PREDICT)):
         raise FedDGError(f"{file} is not an earlier output of this command: choose another --out")
 
 
-def replace_own(file: Path, content: bytes) -> None:
-    check_replaceable(file)
-    Ledger(file.parent).expect({file.name: hashlib.sha256(content).hexdigest()})
-    write_file(file, content)
+@contextmanager
+def replacing_own(file: Path) -> Iterator[BinaryIO]:
+    """What the block writes takes the place of `file` if the block ends without error."""
+    with scratch_folder(file.parent) as scratch:
+        with (fresh := scratch / "new").open("wb") as opened:
+            yield opened
+            opened.flush()
+            os.fsync(opened.fileno())
+        check_replaceable(file)
+        Ledger(file.parent).expect({file.name: file_digest(fresh)})
+        fresh.replace(file)
 
 
 def files_under(path: Path) -> Iterator[Path]:
@@ -95,7 +104,7 @@ def files_under(path: Path) -> Iterator[Path]:
 
 
 def _has_signature(file: Path, signatures: Mapping[str, bytes]) -> bool:
-    if file.name in ("weights.safetensors", "pictures.txt"):
+    if file.name in ("weights.safetensors", "statistics.safetensors", "pictures.txt"):
         return (description := file.with_name("model.json")).is_file() and _has_signature(description, signatures)
     if file.suffix.lower() == ".png":
         from feddg.evaluation.sheets import is_sheet

@@ -1,14 +1,23 @@
 """The commands that use a trained model."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
+from feddg.cli.columns import DomainColumn, GroupColumn, GroupPattern, LabelColumn, PathColumn, named_columns
 from feddg.cli.common import AsJson, Data, DeviceName, Images, Model, Skip, json_text
 from feddg.errors import FedDGError
+
+if TYPE_CHECKING:
+    from feddg.evaluation.calibration import OperatingPoint
+    from feddg.pipeline.predict import Bundle
+
+Sensitivity = Annotated[
+    float | None, Option(help="Set a threshold to find this share of one class's images, as 0.9 or 90.")
+]
+Positive = Annotated[str | None, Option(help="The class that --sensitivity is to find; the rarer of two.")]
 
 
 def predict(
@@ -16,45 +25,66 @@ def predict(
     images: Images,
     out: Annotated[Path | None, Option(help="A .csv or .json file, in place of standard output.")] = None,
     as_json: AsJson = False,
+    sensitivity: Sensitivity = None,
+    positive: Positive = None,
+    path_column: PathColumn = None,
     skip_unreadable: Skip = False,
     device: DeviceName = None,
 ) -> None:
-    """Write a label and a confidence for each image, as CSV or JSON."""
-    from feddg.files import csv_text
-    from feddg.ownership import check_replaceable, replace_own
+    """Write each image's label, its probabilities and whether it is unfamiliar, as CSV or JSON."""
+    from feddg.ownership import check_replaceable, replacing_own
 
     if out and out.suffix.lower() not in (".csv", ".json"):
         raise FedDGError(f"--out must name a .csv or .json file, not {out}")
     if out:
+        _check_output(out, images)
         check_replaceable(out)
+    from feddg.cli.predictions import Tally, as_csv, as_json_list
     from feddg.pipeline.predict import load_bundle
+    from feddg.progress import say
 
-    predictions = load_bundle(model).predict(images, skip_unreadable=skip_unreadable)
-    rows = [asdict(each) | {"confidence": round(each.confidence, 4)} for each in predictions]
-    as_json = as_json or (out is not None and out.suffix.lower() == ".json")
-    text = json_text(rows) + "\n" if as_json else csv_text([list(rows[0]), *(list(row.values()) for row in rows)])
+    bundle = load_bundle(model)
+    if point := _operating_point(bundle, sensitivity, positive):
+        say(point.summary)
+    tally = Tally(point)
+    rows = map(tally.row, bundle.stream(images, skip_unreadable=skip_unreadable, columns=named_columns(path_column)))
+    texts = as_json_list(rows) if as_json or (out and out.suffix.lower() == ".json") else as_csv(rows)
     if out:
-        replace_own(out, text.encode())
+        with replacing_own(out) as file:
+            file.writelines(text.encode() for text in texts)
     else:
-        typer.echo(text, nl=False)
+        for text in texts:
+            typer.echo(text, nl=False)
+    for remark in tally.remarks():
+        say(remark)
 
 
 def evaluate(
-    model: Model, data: Data, as_json: AsJson = False, skip_unreadable: Skip = False, device: DeviceName = None
+    model: Model,
+    data: Data,
+    as_json: AsJson = False,
+    sensitivity: Sensitivity = None,
+    positive: Positive = None,
+    path_column: PathColumn = None,
+    domain_column: DomainColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    group_pattern: GroupPattern = None,
+    skip_unreadable: Skip = False,
+    device: DeviceName = None,
 ) -> None:
-    """Score a model on labelled images. One site's <class>/<image> folder will do."""
+    """Score a model on labelled images, and against its estimate. One site's <class>/<image> folder will do."""
+    from feddg.pipeline.assess import as_text
     from feddg.pipeline.predict import load_bundle
-    from feddg.progress import aligned
 
-    scores = load_bundle(model).evaluate(data, skip_unreadable=skip_unreadable)
-    if as_json:
-        typer.echo(json_text(scores))
-        return
-    typer.echo(f"Accuracy: {scores['accuracy']:.2f}% of {scores['images']} images")
-    for kind in ("class", "domain"):
-        rows = [(name, f"{value:.1f}") for name, value in scores[f"per_{kind}"].items() if value is not None]
-        if len(rows) > 1:
-            typer.echo("\n".join(["", *aligned([(kind, "%"), *rows])]))
+    bundle = load_bundle(model)
+    scores = bundle.evaluate(
+        data,
+        skip_unreadable=skip_unreadable,
+        columns=named_columns(path_column, domain_column, label_column, group_column, group_pattern),
+        operating_point=_operating_point(bundle, sensitivity, positive),
+    )
+    typer.echo(json_text(scores) if as_json else as_text(scores))
 
 
 def explain(
@@ -63,20 +93,39 @@ def explain(
     out: Annotated[Path, Option(help="The .png file to write.")],
     device: DeviceName = None,
 ) -> None:
-    """Draw Grad-CAM for a CNN, or SAM's masks and the islands of agreement for CCNet."""
-    import io
-
-    from feddg.ownership import check_replaceable, replace_own
-    from feddg.pipeline.predict import load_bundle
+    """Draw where the evidence for each image's label lies, or SAM's masks and the islands of agreement for CCNet."""
+    from feddg.ownership import check_replaceable, replacing_own
 
     if out.suffix.lower() != ".png":
         raise FedDGError(f"--out must name a .png file, not {out}")
-    if out.resolve() in [image.resolve() for image in images]:
-        raise FedDGError(f"{out} is one of the images, and would be overwritten")
+    _check_output(out, images)
     check_replaceable(out)
-    content = io.BytesIO()
-    load_bundle(model).explain(images).save(content, "png")
-    replace_own(out, content.getvalue())
+    from feddg.pipeline.predict import load_bundle
+
+    figure = load_bundle(model).explain(images)
+    with replacing_own(out) as file:
+        figure.save(file, "png")
 
 
-COMMANDS = (predict, evaluate, explain)
+def export(model: Model, out: Annotated[Path, Option(help="The .onnx file to write.")]) -> None:
+    """Write one ONNX file with the encoder, preprocessing, classes and calibration. It needs the extra `onnx`."""
+    from feddg.pipeline.predict import load_bundle
+
+    load_bundle(model).export(out)
+    typer.echo(f"Wrote {out}, {out.stat().st_size / 1e6:,.1f} MB, and checked it under onnxruntime.")
+
+
+def _check_output(out: Path, images: list[Path]) -> None:
+    if out.resolve() in [image.resolve() for image in images]:
+        raise FedDGError(f"{out} is one of the images or lists to read, and would be overwritten")
+
+
+def _operating_point(bundle: "Bundle", sensitivity: float | None, positive: str | None) -> "OperatingPoint | None":
+    if sensitivity is None:
+        if positive is not None:
+            raise FedDGError("--positive needs --sensitivity, such as --sensitivity 0.9")
+        return None
+    return bundle.operating_point(sensitivity / 100 if 1 < sensitivity <= 100 else sensitivity, positive)
+
+
+COMMANDS = (predict, evaluate, explain, export)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from PIL import Image
+from torch import Tensor
 
 from feddg.data.examples import Batch
 from feddg.evaluation.gradcam import grad_cam
@@ -21,15 +22,19 @@ def draw_figures(model: Backbone, batch: Batch, masks: Sequence[Masks], level_or
     """By name. A backbone with no pixels or no feature map has none. `masks` is empty without SAM."""
     if batch.images.numel() == 0 or "grid" not in model.traits:
         return {}
-    images = [_tile((255 * image).round().byte().permute(1, 2, 0).cpu().numpy(), smooth=True) for image in batch.images]
     if hasattr(model, "states"):
-        return {"islands": _islands(model, batch, images, masks, level_order)}
+        return {"islands": _islands(model, batch, _tiles(batch.images), masks, level_order)}
     if (maps := grad_cam(model, batch)) is None:
         return {}
+    return {"gradcam": make_sheet([overlays(batch.images, maps)])}
+
+
+def overlays(images: Tensor, maps: Tensor) -> list[Image.Image]:
+    """Each image, and then the same under its map."""
     heat = [Image.fromarray(cam).resize((TILE, TILE)) for cam in maps.float().cpu().numpy()]
     coloured = [_tile(colormaps["turbo"](np.asarray(cam).clip(0, 1), bytes=True)[..., :3]) for cam in heat]
-    overlays = [Image.blend(image, colours, 0.5) for image, colours in zip(images, coloured, strict=True)]
-    return {"gradcam": make_sheet([[tile for pair in zip(images, overlays, strict=True) for tile in pair]])}
+    pairs = zip(_tiles(images), coloured, strict=True)
+    return [tile for image, colours in pairs for tile in (image, Image.blend(image, colours, 0.5))]
 
 
 def _islands(
@@ -47,6 +52,10 @@ def _islands(
         rows.append([image, *map(_tile, [*coloured, *islands])])
     groups = ["masks", "before", "after"] if masks else ["before", "after"]
     return make_sheet(rows, ["image", *(f"{group}, level {level}" for group in groups for level in (1, 2, 3))])
+
+
+def _tiles(images: Tensor) -> list[Image.Image]:
+    return [_tile((255 * image).round().byte().permute(1, 2, 0).cpu().numpy(), smooth=True) for image in images]
 
 
 def _tile(pixels: np.ndarray, *, smooth: bool = False) -> Image.Image:

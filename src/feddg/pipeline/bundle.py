@@ -1,10 +1,11 @@
 """A bundle's files: a trained model on disk, with all that is needed to use it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import Field
 from safetensors.torch import load_file
@@ -13,21 +14,29 @@ from torch import Tensor
 from feddg.config import Settings
 from feddg.data.images import DECODING, describe_decoding
 from feddg.errors import FedDGError
-from feddg.files import building, file_digest, read_versioned, write_file, write_json
+from feddg.evaluation.calibration import Calibration
+from feddg.evaluation.expected import Expected
+from feddg.evaluation.records import Record
+from feddg.files import building, file_digest, read_json, read_versioned, write_file, write_json
 from feddg.message import tensor_bytes
 from feddg.methods.base import overrides
 from feddg.models.base import Backbone
 from feddg.options import validated
 from feddg.parts.cache import FORMAT as PARTS_FORMAT
-from feddg.parts.cache import frozen_weights
-from feddg.pipeline.inputs import image_sizes
+from feddg.parts.options import IMAGE_SIZE
+from feddg.pipeline.calibrate import calibrate
 from feddg.pipeline.job import WEIGHTS, Finished
+from feddg.pipeline.statistics import STATISTICS, VALIDATION_SCORES
+from feddg.reporting.card import adapted_card, model_card
 from feddg.stored import Stored, checked
 from feddg.weights.hub import weights_digest
+from feddg.weights.licences import licence
 
 FORMAT = 2
 DESCRIPTION = "model.json"
+CARD = "README.md"
 _PICTURES = "pictures.txt"
+_SCORES = "scores"
 _PROVENANCE = ("experiment", "dataset", "sources", "held_out", "seed", "settings", "notes", "warnings", "versions")
 
 
@@ -53,6 +62,13 @@ class Description(Stored):
     decoding: int = Field(1, ge=1, le=DECODING)
     parts_version: int = 1
     timm: TimmNames | None = None
+    statistics_sha256: str | None = None
+    estimate: Expected | None = None
+    calibration: Calibration = Calibration()
+    # A note of each time that it was adapted.
+    adapted: list[dict[str, Any]] = []
+    licences: dict[str, str | None] = {}
+    training: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -61,43 +77,134 @@ class Contents:
     settings: Settings
     model: Backbone
     pictures: frozenset[str]
+    # What `Strangeness` takes. Empty if the training images were not at hand.
+    familiar: dict[str, Tensor]
+    # Histograms of the calibrated scores, [sites, classes, 2, bins].
+    scores: np.ndarray | None
 
 
-def write_bundle(folder: Path, settings: Settings, done: Finished, card: str) -> None:
-    result, inference, weights = done.result, _for_inference(settings), load_file(done.folder / WEIGHTS)
-    timm = _timm_names(inference, weights, len(result["classes"]))
-    names = timm.renames(weights) if timm else {}
+def write_trained(folder: Path, done: Finished, runs: Sequence[Finished], records: Sequence[Record]) -> None:
+    """`records` are its estimate. Those of `runs` that left one of its sites out, and met no other, calibrate it."""
+    result, inference, weights = done.result, _for_inference(done.settings), load_file(done.folder / WEIGHTS)
+    statistics = load_file(done.folder / STATISTICS) if (done.folder / STATISTICS).exists() else {}
+    pictures = done.pictures
+    if result.get("privacy"):
+        # All of this comes from the images without noise.
+        result, statistics, pictures, runs, records = result | {"warnings": [], "choice": None}, {}, [], [], []
+    validation = statistics.pop(VALIDATION_SCORES).numpy() if VALIDATION_SCORES in statistics else None
+    calibration, scores = calibrate(result, [run.result for run in runs], validation)
+    expected, timm = Expected.of(records), _timm_names(inference, weights, len(result["classes"]))
+    fit = "padded with black to a square" if inference.keep_aspect else "to a square, without cropping"
+    description = {
+        "format": FORMAT,
+        "classes": result["classes"],
+        "model": inference.model_dump(mode="json", exclude_defaults=True),
+        "timm": timm and timm.model_dump(),
+        "parts_width": result["parts_width"],
+        "parts_version": PARTS_FORMAT,
+        "decoding": result["decoding"],
+        "preprocessing": {
+            "decode": describe_decoding(result["decoding"]),
+            "resize": f"bilinear, {fit}",
+            "sizes": [inference.image_size or IMAGE_SIZE],
+            "values": "0 to 1; the network normalises them itself",
+        },
+        "weights_sha256": None,
+        "frozen_sha256": _frozen_digests(inference),
+        "estimate": expected and expected.model_dump(),
+        "calibration": calibration.model_dump(),
+        "flags_unfamiliar": bool(statistics),
+        "licences": {name: licence(name) for name in (*result["pretrained"], *inference.frozen_models)},
+        "training": {key: result[key] for key in (*_PROVENANCE, "commit")} | {"privacy": result.get("privacy")},
+    }
+    statistics |= {} if scores is None else {_SCORES: torch.from_numpy(scores)}
+    _write(folder, description, weights, statistics, model_card(description, result, records), pictures)
+
+
+def write_adapted(
+    source: Path,
+    folder: Path,
+    weights: Mapping[str, Tensor],
+    note: Mapping[str, Any],
+    *,
+    pictures: Iterable[str] = (),
+    same_features: bool = False,
+) -> None:
+    """The bundle in `source` with other weights, and so without its estimate and calibration.
+
+    `note` says how it was adapted: a sentence under `how`, and any more under `remarks`. `pictures` are the hashes of
+    those that it was adapted on. `same_features` says that the pooled features are what they were.
+    """
+    check_new_folder(folder)
+    contents, old = read_bundle(source), read_json(source / DESCRIPTION)
+    description = old | {"format": FORMAT, "calibration": Calibration().model_dump(), "estimate": None}
+    description["adapted"] = [*contents.description.adapted, {**note, "from_sha256": old["weights_sha256"]}]
+    kept = {name: each for name, each in contents.familiar.items() if same_features or name.startswith("looks.")}
+    description["flags_unfamiliar"] = bool(kept)
+    description["licences"] = old.get("licences") or {name: licence(name) for name in old["frozen_sha256"]}
+    weights = {name: tensor.detach().cpu() for name, tensor in weights.items()}
+    _write(folder, description, weights, kept, adapted_card(description), sorted(contents.pictures.union(pictures)))
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FedDGError(f"{folder} exists, and the new model would replace it: move it, or choose another --out")
+
+
+def _write(
+    folder: Path,
+    description: dict[str, Any],
+    weights: Mapping[str, Tensor],
+    statistics: Mapping[str, Tensor],
+    card: str,
+    pictures: Sequence[str],
+) -> None:
+    names = TimmNames(**description["timm"]).renames(weights) if description.get("timm") else {}
     with building(folder) as fresh:
         write_file(fresh / WEIGHTS, tensor_bytes({names.get(name, name): each for name, each in weights.items()}))
-        description = {
-            "format": FORMAT,
-            "classes": result["classes"],
-            "model": inference.model_dump(mode="json", exclude_defaults=True),
-            "timm": timm and timm.model_dump(),
-            "parts_width": result["parts_width"],
-            "parts_version": PARTS_FORMAT,
-            "decoding": result["decoding"],
-            "preprocessing": {
-                "decode": describe_decoding(result["decoding"]),
-                "resize": "bilinear, to a square, without cropping",
-                "sizes": sorted(image_sizes(inference)),
-                "values": "0 to 1; the network normalises them itself",
-            },
+        if statistics:
+            write_file(fresh / STATISTICS, tensor_bytes(statistics))
+        digests = {
             "weights_sha256": file_digest(fresh / WEIGHTS),
-            "frozen_sha256": _frozen_digests(inference),
-            "training": {key: result[key] for key in (*_PROVENANCE, "commit")},
+            "statistics_sha256": file_digest(fresh / STATISTICS) if statistics else None,
         }
-        write_json(fresh / DESCRIPTION, description)
-        write_file(fresh / "README.md", card)
-        if done.pictures:
-            write_file(fresh / _PICTURES, "".join(f"{picture}\n" for picture in done.pictures))
+        write_json(fresh / DESCRIPTION, description | digests)
+        write_file(fresh / CARD, card)
+        if pictures:
+            write_file(fresh / _PICTURES, "".join(f"{picture}\n" for picture in pictures))
 
 
 def read_bundle(folder: Path) -> Contents:
     file = folder / DESCRIPTION
     stored = checked(Description, read_versioned(file, "model", FORMAT), file)
-    if not (folder / WEIGHTS).is_file() or file_digest(folder / WEIGHTS) != stored.weights_sha256:
-        raise FedDGError(f"{folder / WEIGHTS} is damaged or missing, or belongs to another model")
+    weights = _read_tensors(folder / WEIGHTS, stored.weights_sha256)
+    settings = _read_settings(stored, file)
+    for name, found in _frozen_digests(settings).items():
+        if found != stored.frozen_sha256.get(name):
+            raise FedDGError(f"the weights of {name} here are not those that {folder} was trained with")
+    model = settings.make_model(len(stored.classes), stored.parts_width, pretrained=False)
+    names = {new: own for own, new in stored.timm.renames(model.state_dict()).items()} if stored.timm else {}
+    try:
+        model.load_state_dict({names.get(name, name): each for name, each in weights.items()})
+    except RuntimeError as error:
+        raise FedDGError(
+            f"{file} does not describe the weights beside it: were its classes or model changed?"
+        ) from error
+    statistics = _read_tensors(folder / STATISTICS, stored.statistics_sha256) if stored.statistics_sha256 else {}
+    scores = statistics.pop(_SCORES).numpy() if _SCORES in statistics else None
+    if scores is not None and len(scores) != len(stored.calibration.sites):
+        raise FedDGError(f"{file} is damaged: its calibration does not fit {STATISTICS}")
+    pictures = (folder / _PICTURES).read_bytes().decode(errors="replace") if (folder / _PICTURES).exists() else ""
+    return Contents(stored, settings, model, frozenset(pictures.split()), statistics, scores)
+
+
+def _read_tensors(file: Path, sha256: str) -> dict[str, Tensor]:
+    if not file.is_file() or file_digest(file) != sha256:
+        raise FedDGError(f"{file} is damaged or missing, or belongs to another model")
+    return load_file(file)
+
+
+def _read_settings(stored: Description, file: Path) -> Settings:
     try:
         settings = validated(Settings, stored.model)
         backbone = settings.backbone_type
@@ -106,33 +213,26 @@ def read_bundle(folder: Path) -> Contents:
     has_parts = settings.parts is not None and settings.parts.regions in backbone.regions
     if has_parts != bool(backbone.regions) or settings.image_size < 16 * (backbone.image_size is None):
         raise FedDGError(f"{file} is damaged: its parts or image_size do not fit its backbone")
+    if backbone.reads_encoder != (settings.encoder is not None):
+        raise FedDGError(f"{file} is damaged: its encoder does not fit its backbone")
     if backbone.image_size not in (None, settings.image_size):
         raise FedDGError(f"{file} is damaged: its image_size is not that of its backbone")
-    for name, found in _frozen_digests(settings).items():
-        if found != stored.frozen_sha256.get(name):
-            raise FedDGError(f"the weights of {name} here are not those that {folder} was trained with")
-    model = settings.make_model(len(stored.classes), stored.parts_width, pretrained=False)
-    names = {new: own for own, new in stored.timm.renames(model.state_dict()).items()} if stored.timm else {}
-    try:
-        model.load_state_dict({names.get(name, name): each for name, each in load_file(folder / WEIGHTS).items()})
-    except RuntimeError as error:
-        raise FedDGError(
-            f"{file} does not describe the weights beside it: were its classes or model changed?"
-        ) from error
-    pictures = (folder / _PICTURES).read_bytes().decode(errors="replace") if (folder / _PICTURES).exists() else ""
-    return Contents(stored, settings, model, frozenset(pictures.split()))
+    return settings
 
 
 def _for_inference(settings: Settings) -> Settings:
     """Without what only training needs, so that a bundle loads without a user's own loss, or without SAM."""
     adapters = tuple(name for name, kind in settings.method_types.items() if overrides(kind, "adapt"))
+    encoder = settings.encoder if settings.backbone_type.reads_encoder else None
     return Settings(
         backbone=settings.backbone,
         components=adapters,
         options={name: each for name, each in settings.options.items() if name in (settings.backbone_key, *adapters)},
         image_size=settings.image_size,
+        keep_aspect=settings.keep_aspect,
         precision="fp32" if settings.precision == "fp32" else "auto",
         parts=settings.parts if settings.backbone_type.regions else None,
+        encoder=encoder and encoder.model_copy(update={"views": 0}),
     )
 
 
@@ -150,4 +250,4 @@ def _timm_names(settings: Settings, weights: Mapping[str, Tensor], classes: int)
 
 
 def _frozen_digests(settings: Settings) -> dict[str, str]:
-    return {name: weights_digest(name) for name in frozen_weights(settings.parts)} if settings.parts else {}
+    return {name: weights_digest(name) for name in settings.frozen_models}

@@ -34,6 +34,7 @@ from feddg.pipeline.alone import merge_alone
 from feddg.pipeline.code import code_hash
 from feddg.pipeline.inputs import Inputs, image_sizes
 from feddg.pipeline.provenance import describe_run, pretrained_digests, versions
+from feddg.pipeline.statistics import keep_statistics
 from feddg.progress import say
 from feddg.scores import Summary, log_probabilities
 from feddg.seeds import derive_seed
@@ -281,6 +282,8 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
     write_json(fresh / RESULT, result)
     if job.keep_weights:
         write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
+        model.load_state_dict(trained.selected)
+        keep_statistics(fresh, model, inputs, job.sources, settings)
 
 
 def _run_alone(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], None] | None, fresh: Path) -> None:

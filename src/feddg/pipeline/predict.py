@@ -1,34 +1,31 @@
-"""Uses a bundle. Images stream through it by the same way as training's went."""
+"""Uses a bundle. Images stream through it, a batch at a time."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, islice
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
-from feddg.cores import usable_cores
-from feddg.data.examples import Batch
-from feddg.data.images import from_memory, picture_hash, to_square
-from feddg.data.ingest import in_manifest_order, read_images
+from feddg.data.columns import ColumnNames
+from feddg.data.images import from_memory, picture_hash
+from feddg.data.ingest import in_manifest_order
 from feddg.data.notes import Notes
-from feddg.data.scan import Found, Listing, list_unlabelled
-from feddg.data.sources import open_data
-from feddg.device import select_device, upload
-from feddg.errors import FedDGError, suggestion
+from feddg.data.remarks import some
+from feddg.data.scan import Found, Listing
+from feddg.data.sources import list_unlabelled, open_data
+from feddg.errors import FedDGError, require_extra, suggestion
+from feddg.evaluation.calibration import OperatingPoint, operating_point
 from feddg.files import scratch_folder, work_directory
-from feddg.parts.cache import PartsCache
-from feddg.parts.options import IMAGE_SIZE
-from feddg.pipeline.bundle import DESCRIPTION, read_bundle
+from feddg.pipeline.assess import assess
+from feddg.pipeline.loaded import BATCH, Loaded, find_bundle, warn
+from feddg.pipeline.unlabelled import read_unlabelled
 from feddg.progress import say
-from feddg.scores import Summary, log_probabilities
-
-_BATCH = _MOST_EXPLAINED = 32
+from feddg.scores import log_probabilities
 
 Paths = str | Path | Iterable[str | Path]
 Picture = str | Path | Image.Image | np.ndarray
@@ -38,149 +35,176 @@ Pictures = Picture | Iterable[Picture]
 @dataclass(frozen=True)
 class Prediction:
     path: str
+    # The most probable class.
     label: str
-    # The softmax probability of `label`.
+    # The probability of `label`.
     confidence: float
+    probabilities: dict[str, float] = field(default_factory=dict, hash=False)
+    # Whether the image is unlike any trained on. None if the model cannot tell.
+    unfamiliar: bool | None = None
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """A row for each image."""
+
+    # The logarithms of the calibrated probabilities.
+    logs: np.ndarray
+    features: np.ndarray
+    unfamiliar: list[bool | None]
 
 
 def load_bundle(path: str | Path) -> "Bundle":
     """`path` is a bundle's folder, or the output of `feddg run` if that has a final model or only one."""
-    path = Path(path)
-    for pattern in (DESCRIPTION, f"model/{DESCRIPTION}", f"models/*/{DESCRIPTION}"):
-        found = sorted(file.parent for file in path.glob(pattern))
-        if len(found) > 1:
-            raise FedDGError(f"{path} holds several models and no final one. Name one: {', '.join(map(str, found))}")
-        if found:
-            return Bundle(found[0])
-    raise FedDGError(f"{path} is not a feddg model: it is no folder with a {DESCRIPTION}")
+    return Bundle(find_bundle(path))
 
 
 class Bundle:
     def __init__(self, folder: Path) -> None:
-        contents = read_bundle(folder)
-        stored, settings = contents.description, contents.settings
+        self._loaded = Loaded(folder)
+        self._stored = stored = self._loaded.description
         self.classes: list[str] = stored.classes
         # The model of timm that `weights.safetensors` loads into, if there is one.
         self.timm_model: str | None = stored.timm.model if stored.timm else None
-        self._size, self._decoding, self._pictures = settings.image_size, stored.decoding, contents.pictures
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-        self._device = select_device(settings.precision)
-        self._model = contents.model.to(self._device.where).eval()
-        # Only the entries in FEDDG_WORK are read, and none is written.
-        work = work_directory(folder / "no cache")
-        self._parts = settings.parts and PartsCache(settings.parts, self._device, work, stored.parts_version)
 
-    def predict(self, images: Paths, *, skip_unreadable: bool = False) -> list[Prediction]:
-        """For files, and for the images at any depth in folders, in the order given."""
-        paths = []
+    def predict(self, images: Paths, *, skip_unreadable: bool = False, columns: ColumnNames = None) -> list[Prediction]:
+        """For files, the images at any depth in folders, and those that lists name, in the order given."""
+        return list(self.stream(images, skip_unreadable=skip_unreadable, columns=columns))
+
+    def stream(
+        self, images: Paths, *, skip_unreadable: bool = False, columns: ColumnNames = None
+    ) -> Iterator[Prediction]:
+        """As `predict`, one at a time."""
+        waiting: deque[str] = deque()
 
         def pictures() -> Iterator[Image.Image]:
-            for found, image in self._read(_listed(images), skip_unreadable):
-                paths.append(found.path)
+            for path, image in read_unlabelled(_paths(images), self._stored.decoding, skip_unreadable, columns):
+                waiting.append(path)
                 yield image
 
-        rows = np.exp(log_probabilities(self._each(self._model, pictures())))
-        return [
-            Prediction(path, self.classes[row.argmax()], float(row.max()))
-            for path, row in zip(paths, rows, strict=True)
-        ]
+        for outputs in self._outputs(pictures()):
+            for row, unfamiliar in zip(np.exp(outputs.logs), outputs.unfamiliar, strict=True):
+                by_class = dict(zip(self.classes, row.tolist(), strict=True))
+                yield Prediction(waiting.popleft(), self.classes[row.argmax()], float(row.max()), by_class, unfamiliar)
 
     def probabilities(self, images: Pictures) -> np.ndarray:
         """float32 [N, classes]."""
-        return np.exp(log_probabilities(self._each(self._model, self._opened(images)))).astype(np.float32)
+        return np.concatenate([np.exp(each.logs) for each in self._outputs(self._opened(images))], dtype=np.float32)
 
     def features(self, images: Pictures) -> np.ndarray:
         """float32 [N, D]: the last feature map, pooled."""
-        return self._each(lambda batch: self._model.pool(self._model.forward_features(batch)), self._opened(images))
+        return np.concatenate([each.features for each in self._outputs(self._opened(images))])
 
-    def evaluate(self, data: str | Path, *, skip_unreadable: bool = False) -> dict[str, Any]:
-        """Scores in percent on labelled images, of one site or several: in all, per class and per domain."""
-        notes, scored, seen = Notes(), [], []
+    def operating_point(self, sensitivity: float, positive: str | None = None) -> OperatingPoint:
+        """The threshold that finds this share of the class `positive`, by default the rarer of two classes."""
+        scores, calibration = self._loaded.contents.scores, self._stored.calibration
+        if not 0 < sensitivity <= 1:
+            raise FedDGError(f"a sensitivity is a share above 0 and at most 1, such as 0.9, and not {sensitivity:g}")
+        if scores is None:
+            raise FedDGError(f"this model holds no scores to take a threshold from: {self._why_no_scores()}")
+        counts = scores[:, :, 1].sum(axis=(0, 2))
+        if positive is None:
+            if len(self.classes) != 2 or counts[0] == counts[1]:
+                raise FedDGError(f"name the class to find with --positive: one of {some(self.classes, most=20)}")
+            positive = self.classes[counts.argmin()]
+        if positive not in self.classes:
+            raise FedDGError(f"the model has no class {positive!r}{suggestion(positive, self.classes)}")
+        number = self.classes.index(positive)
+        if counts[number] in (0, counts.sum()):
+            share = "all" if counts[number] else "none"
+            raise FedDGError(f"{positive} has no threshold: {share} of the images that the model was scored on had it")
+        sites, classes = calibration.sites, len(self.classes)
+        return operating_point(scores[:, number], sites, positive, sensitivity, classes, calibration.where)
+
+    def evaluate(
+        self,
+        data: str | Path,
+        *,
+        skip_unreadable: bool = False,
+        columns: ColumnNames = None,
+        operating_point: OperatingPoint | None = None,
+    ) -> dict[str, Any]:
+        """Scores in percent on labelled images, of one site or several, and whether they are within the estimate."""
+        notes, loaded = Notes(), self._loaded
+        scored: list[Found] = []
+        seen: list[str] = []
 
         def images(listing: Listing) -> Iterator[Image.Image]:
-            for found, image in self._read(in_manifest_order(listing), skip_unreadable, notes):
+            for found, image in loaded.read(in_manifest_order(listing), skip_unreadable, notes):
                 scored.append(found)
-                seen.extend([found.path] * (picture_hash(image) in self._pictures))
+                seen.extend([found.path] * (picture_hash(image) in loaded.contents.pictures))
                 yield image
 
         with scratch_folder() as scratch:
-            listing = open_data(Path(data), work_directory(scratch), one_site=True).listing
-            if unknown := min({found.label for found in listing.images} - set(self.classes), default=None):
-                raise FedDGError(f"the model has no class {unknown!r}{suggestion(unknown, self.classes)}")
-            logits = self._each(self._model, images(listing))
-        labels = [self.classes.index(found.label) for found in scored]
-        hits = defaultdict(list)
-        for found, hit in zip(scored, (logits.argmax(axis=1) == labels).tolist(), strict=True):
-            hits[found.domain].append(hit)
+            listing = open_data(Path(data), work_directory(scratch), one_site=True, columns=columns).listing
+            for reading in listing.readings:
+                say(reading)
+            loaded.check_classes(found.label for found in listing.images)
+            batches = [(each.logs, each.unfamiliar) for each in self._outputs(images(listing))]
         flattered = (
             f"{len(seen)} of these {len(scored)} images trained or selected this model, so the scores flatter it"
         )
         leaks = [f"{flattered}: {', '.join(seen[:3])}{' ...' * (len(seen) > 3)}"] if seen else []
-        _warn(leaks)
-        scores = Summary.of(logits, labels).describe()
-        return scores | {
-            "images": len(scored),
-            "per_class": dict(zip(self.classes, scores["per_class"], strict=True)),
-            "per_domain": {domain: 100 * sum(each) / len(each) for domain, each in hits.items()},
-            "skipped": notes.skipped,
-            "warnings": [*notes.warnings(), *leaks],
-        }
+        warn(leaks)
+        logs = np.concatenate([rows for rows, _ in batches])
+        unfamiliar = sum(flags.count(True) for _, flags in batches) if loaded.strangeness else None
+        scores = assess(self._stored, scored, logs, unfamiliar, operating_point)
+        return scores | {"skipped": notes.skipped, "warnings": [*notes.warnings(), *leaks]}
 
     def explain(self, images: Paths) -> Image.Image:
-        """Grad-CAM for a CNN; masks and islands of agreement for a part-whole model. In order of path."""
-        from feddg.evaluation.figures import draw_figures
+        """Where the evidence lies; masks and islands of agreement for a part-whole model. In order of path."""
+        from feddg.pipeline.explain import explain
 
-        listing = in_manifest_order(_listed(images))
-        if len(listing.images) > _MOST_EXPLAINED:
-            raise FedDGError(f"one figure holds {_MOST_EXPLAINED} images at most, and these are {len(listing.images)}")
-        (batch, squares), parts = next(self._batches(image for _, image in self._read(listing))), self._parts
-        masks = [found for square in squares if parts and (found := parts.segment(square))]
-        for figure in draw_figures(self._model, batch, masks, parts.options.level_order if parts else "area").values():
-            return figure
-        raise FedDGError("this model reads vectors or tokens, not a grid of features, so it has no map to draw")
+        listing = in_manifest_order(list_unlabelled(_paths(images)))
+        if len(listing.images) > BATCH:
+            raise FedDGError(f"one figure holds {BATCH} images at most, and these are {len(listing.images)}")
+        (squares,) = self._loaded.squares(image for _, image in self._loaded.read(listing))
+        return explain(self._loaded, squares)
 
-    def _read(
-        self, listing: Listing, skip_unreadable: bool = False, notes: Notes | None = None
-    ) -> Iterator[tuple[Found, Image.Image]]:
-        notes = notes or Notes()
-        yield from read_images(listing, skip_unreadable=skip_unreadable, decoding=self._decoding, notes=notes)
-        _warn(notes.warnings())
+    def export(self, file: str | Path) -> None:
+        """Write all of it, from a decoded image to probabilities, as one ONNX file."""
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            require_extra(module, "onnx")
+        from feddg.pipeline.export import export
+
+        export(self._loaded, Path(file))
+
+    def _why_no_scores(self) -> str:
+        if self._stored.adapted:
+            return "it was adapted, and the old ones no longer describe it"
+        if self._stored.training.get("privacy"):
+            return "it was trained with differential privacy, which they would break"
+        return "train it again with `feddg run`, leaving sites out"
 
     def _opened(self, images: Pictures) -> Iterator[Image.Image]:
         is_one = isinstance(images, str | Path | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4)
         each: Any = [images] if is_one else images
-        for are_paths, some in groupby(each, key=lambda image: isinstance(image, str | Path)):
+        for are_paths, group in groupby(each, key=lambda image: isinstance(image, str | Path)):
             if are_paths:
-                yield from (image for _, image in self._read(_listed(some)))
+                yield from (image for _, image in read_unlabelled(_paths(group), self._stored.decoding))
             else:
-                yield from (from_memory(image, self._decoding) for image in some)
+                yield from (from_memory(image, self._stored.decoding) for image in group)
 
-    def _batches(self, images: Iterable[Image.Image]) -> Iterator[tuple[Batch, list[np.ndarray]]]:
-        """Each with the squares that its parts come from."""
-        where, sizes = self._device.where, {self._size, IMAGE_SIZE if self._parts else 0} - {0}
-        resized = ({size: to_square(image, size) for size in sizes} for image in images)
-        while some := list(islice(resized, _BATCH)):
-            pixels = np.stack([each.get(self._size, np.zeros((0, 0, 3), np.uint8)) for each in some])
-            squares = [each[IMAGE_SIZE] for each in some if self._parts]
-            parts = upload(self._parts.compute(np.stack(squares)), where).float() if self._parts else None
-            labels = torch.zeros(len(some), dtype=torch.int64, device=where)
-            yield Batch(upload(pixels, where).permute(0, 3, 1, 2) / 255, labels, parts), squares
+    def _outputs(self, images: Iterable[Image.Image]) -> Iterator[_Outputs]:
+        outputs = map(self._run, self._loaded.squares(images))
+        if (first := next(outputs, None)) is None:
+            raise FedDGError("there is no image that can be read")
+        yield first
+        yield from outputs
 
     @torch.no_grad()
-    def _each(self, compute: Callable[[Batch], Tensor], images: Iterable[Image.Image]) -> np.ndarray:
-        rows = []
-        for batch, _ in self._batches(images):
-            with self._device.autocast():
-                rows.append(compute(batch).cpu())
-        if not rows:
-            raise FedDGError("there is no image that can be read")
-        return torch.cat(rows).numpy()
+    def _run(self, squares: np.ndarray) -> _Outputs:
+        loaded = self._loaded
+        batch = loaded.batch(squares)
+        with loaded.device.autocast():
+            maps = loaded.model.forward_features(batch)
+            logits, features = loaded.model.forward_head(maps).float(), loaded.model.pool(maps).float()
+        unfamiliar: list[bool | None] = [None] * len(squares)
+        if loaded.strangeness:
+            unfamiliar = (loaded.strangeness(loaded.as_images(squares), features) > 1).tolist()
+        logs = log_probabilities(logits.cpu().double().numpy() / (self._stored.calibration.temperature or 1))
+        return _Outputs(logs, features.cpu().numpy(), unfamiliar)
 
 
-def _listed(images: Paths) -> Listing:
-    return list_unlabelled([Path(images)] if isinstance(images, str | Path) else list(map(Path, images)))
-
-
-def _warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        say(f"warning: {warning}")
+def _paths(images: Paths) -> list[Path]:
+    return [Path(images)] if isinstance(images, str | Path) else list(map(Path, images))

@@ -12,11 +12,10 @@ from feddg.errors import FedDGError
 from feddg.evaluation.records import Record, file_safe, read_records, record_name
 from feddg.files import digest, file_digest, scratch_folder
 from feddg.ownership import Ledger, files_under
-from feddg.pipeline.bundle import write_bundle
+from feddg.pipeline.bundle import write_trained
 from feddg.pipeline.job import Finished
 from feddg.pipeline.report import keep_run, write_run_report
 from feddg.progress import say
-from feddg.reporting.card import model_card
 
 _REPORT = ("index.html", "results.csv", "metrics.json", "tables.md", "tables.tex", "tables.csv", "tex", "curves")
 _MODELS = ("model", "models")
@@ -93,7 +92,7 @@ def write_models(folder: Path, runs: Sequence[Finished], records: Sequence[Recor
         own = [each for each in records if held_out is None or (each["held_out"], each["seed"]) == (held_out, seed)]
         name = "model" if held_out is None else f"models/without-{file_safe(held_out)}"
         name += f"-seed{seed}" * (seed != first_seed)
-        write_bundle(folder / name, run.settings, run, model_card(run.result, own))
+        write_trained(folder / name, run, runs, own)
 
 
 def _swap(out: Path, fresh: Path, study: str, experiment: str) -> None:

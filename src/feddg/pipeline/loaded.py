@@ -1,0 +1,124 @@
+"""A bundle's model on its device, and the way from images to its batches, which is the way that training's went."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from feddg.cores import usable_cores
+from feddg.data.examples import Batch
+from feddg.data.images import picture_hash, to_square
+from feddg.data.ingest import read_images
+from feddg.data.notes import Notes
+from feddg.data.scan import Found, Listing
+from feddg.device import select_device, upload
+from feddg.encoders.features import Features
+from feddg.errors import FedDGError, suggestion
+from feddg.evaluation.familiarity import Strangeness
+from feddg.files import work_directory
+from feddg.parts.cache import PartsCache
+from feddg.parts.options import IMAGE_SIZE
+from feddg.pipeline.bundle import DESCRIPTION, read_bundle
+from feddg.pipeline.whole import PartsNetwork
+from feddg.progress import say
+
+BATCH = 32
+
+
+def find_bundle(path: str | Path) -> Path:
+    """`path` is a bundle's folder, or the output of `feddg run` if that has a final model or only one."""
+    path = Path(path)
+    for pattern in (DESCRIPTION, f"model/{DESCRIPTION}", f"models/*/{DESCRIPTION}"):
+        found = sorted(file.parent for file in path.glob(pattern))
+        if len(found) > 1:
+            raise FedDGError(f"{path} holds several models and no final one. Name one: {', '.join(map(str, found))}")
+        if found:
+            return found[0]
+    raise FedDGError(f"{path} is not a feddg model: it is no folder with a {DESCRIPTION}")
+
+
+class Loaded:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.contents = folder, read_bundle(folder)
+        self.description, self.settings = self.contents.description, self.contents.settings
+        self.classes = self.description.classes
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+        self.device = select_device(self.settings.precision)
+        self.model = self.contents.model.to(self.device.where).eval()
+        familiar = self.contents.familiar
+        self.strangeness = Strangeness(familiar).to(self.device.where) if familiar else None
+        # Only the entries in FEDDG_WORK are read, and none is written.
+        work, parts = work_directory(folder / "no cache"), self.settings.parts
+        self.parts = parts and PartsCache(parts, self.device, work, self.description.parts_version)
+        self._features = self.settings.encoder and Features(self.settings.encoder, self.device)
+        # The hashes of the pictures that `batches` has read.
+        self.read_pictures: list[str] = []
+
+    @property
+    def size(self) -> int:
+        """Of the square that an image becomes. A model that reads both pixels and parts has one size for both."""
+        return self.settings.image_size or IMAGE_SIZE
+
+    @property
+    def last_blocks(self) -> int:
+        """How many of an encoder's last blocks lie between its tokens and the head."""
+        return max(self.settings.encoder.last_blocks, 1) if self.settings.encoder else 1
+
+    def encoder_network(self) -> nn.Module | None:
+        """From images to `batch.parts`, as a plain module on the processor. Not for SAM's masks."""
+        if self._features:
+            return self._features.network()
+        return PartsNetwork(self.settings.parts, self.description.parts_version) if self.settings.parts else None
+
+    def read(
+        self, listing: Listing, skip_unreadable: bool = False, notes: Notes | None = None
+    ) -> Iterator[tuple[Found, Image.Image]]:
+        """Prints the warnings at the end."""
+        notes = notes or Notes()
+        yield from read_images(
+            listing, skip_unreadable=skip_unreadable, decoding=self.description.decoding, notes=notes
+        )
+        warn(notes.warnings())
+
+    def batches(self, listing: Listing, skip_unreadable: bool = False) -> Iterator[Batch]:
+        """In the listing's order. An image without a class has the label -1."""
+        self.check_classes(found.label for found in listing.images if found.label)
+        labels: deque[int] = deque()
+
+        def images() -> Iterator[Image.Image]:
+            for found, image in self.read(listing, skip_unreadable):
+                labels.append(self.classes.index(found.label) if found.label else -1)
+                self.read_pictures.append(picture_hash(image))
+                yield image
+
+        for squares in self.squares(images()):
+            yield self.batch(squares, [labels.popleft() for _ in squares])
+
+    def check_classes(self, labels: Iterable[str]) -> None:
+        if unknown := min(set(labels) - set(self.classes), default=None):
+            raise FedDGError(f"the model has no class {unknown!r}{suggestion(unknown, self.classes)}")
+
+    def squares(self, images: Iterable[Image.Image]) -> Iterator[np.ndarray]:
+        """uint8 [B, size, size, 3], a batch at a time."""
+        resized = (to_square(image, self.size, self.settings.keep_aspect) for image in images)
+        while some := list(islice(resized, BATCH)):
+            yield np.stack(some)
+
+    def batch(self, squares: np.ndarray, labels: list[int] | None = None) -> Batch:
+        where, frozen = self.device.where, self._features or self.parts
+        images = self.as_images(squares if self.settings.image_size else squares[:, :0, :0])
+        parts = upload(frozen.compute(squares), where).float() if frozen else None
+        return Batch(images, upload(labels or [0] * len(squares), where), parts)
+
+    def as_images(self, squares: np.ndarray) -> Tensor:
+        return upload(squares, self.device.where).permute(0, 3, 1, 2) / 255
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
