@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 
 from feddg.data import images
-from feddg.data.images import UnreadableImage, decode, from_memory, picture_hash
+from feddg.data.images import UnreadableImage, decode, from_memory, picture_hash, to_square
 from feddg.errors import FedDGError
 
 PICTURE = Image.fromarray(
@@ -206,3 +206,10 @@ def test_the_picture_hash_follows_every_pixel_and_the_shape():
     assert picture_hash(tall) == picture_hash(marked)
     marked.putpixel((1, 599), (0, 0, 1))
     assert len({picture_hash(tall), picture_hash(marked), picture_hash(wide)}) == 3
+
+
+def test_keeping_the_aspect_ratio_pads_with_black():
+    wide = Image.new("RGB", (30, 10), "white")
+    assert to_square(wide, 8, keep_aspect=True)[..., 0].tolist() == [[0] * 8] * 2 + [[255] * 8] * 3 + [[0] * 8] * 3
+    assert to_square(wide.resize((1, 900)), 8, keep_aspect=True).any(axis=(0, 2)).nonzero()[0].tolist() == [3]
+    assert to_square(wide, 8).min() == 255

@@ -116,8 +116,9 @@ def test_another_layout_is_refused_with_a_way_forward(tmp_path, names, cause):
 
 
 def test_three_levels_that_may_be_something_else_are_doubted(tmp_path):
-    (warning,) = ingested(tmp_path, laid_out("{site}/{split}/{label}", ("monday", "friday"))).warnings
-    assert "If the classes are not friday, monday" in warning
+    doubt, spanning = ingested(tmp_path, laid_out("{site}/{split}/{label}", ("monday", "friday"))).warnings
+    assert "If the classes are not friday, monday" in doubt
+    assert spanning.startswith("2 groups at more than one site")
 
 
 def test_a_patient_folder_is_a_group_that_stays_on_one_side(tmp_path):
@@ -138,14 +139,15 @@ def test_groups_that_share_a_class_or_a_file_stay_together_and_each_class_is_tra
     assert sides[2:] in (["train"] * 4 + ["validation"], ["validation"] * 4 + ["train"])
 
 
-def test_a_group_that_the_given_split_divides_is_named(tmp_path):
+def test_a_group_that_the_given_split_divides_is_named(tmp_path, capsys):
     names = site_names()
     rows = [f"{name},{','.join(name.split('/')[:2])},train,{name}" for name in names[1:]]
     write_images(tmp_path / "sites", names)
     rows.append(f"{names[0]},north,cat,test,{names[1]}")
     (tmp_path / "sites/list.csv").write_text("\n".join(["path,domain,label,split,group", *rows]))
     (warning,) = ingested(tmp_path, [], "list.csv").warnings
-    assert f"divides 1 group, which flatters its scores: {names[1]} of north is in test and " in warning
+    assert warning.endswith("divides 1 group, which flatters its scores: `feddg check` names them")
+    assert f"flatters its scores: {names[1]} of north is in test and " in capsys.readouterr().err
 
 
 def test_an_independent_split_moves_no_image_when_another_is_taken_out():

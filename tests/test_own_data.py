@@ -150,3 +150,10 @@ def test_one_label_index_and_a_stratified_split(tmp_path, share):
 def test_a_class_spelt_two_ways_is_named(tmp_path, capsys, other):
     write_images(tmp_path, [*site_names(["north"]), *site_names(["south"], [other, "dog"])])
     assert any("spelt two ways" in problem for problem in check(capsys, tmp_path)[1]["problems"])
+
+
+def test_a_data_set_holds_squashed_and_padded_stores_side_by_side(folder, tmp_path):
+    Image.new("RGB", (16, 8), "white").save(folder / NAMES[0])
+    dataset = ingest("sites", open_data(folder, tmp_path).listing, [8, [8, True]], tmp_path / "out")
+    assert (dataset.pixels(8)[0].mean(), dataset.pixels(8, keep_aspect=True)[0].mean()) == (255, 127.5)
+    assert (dataset.pixels(8)[1:] == dataset.pixels(8, keep_aspect=True)[1:]).all()

@@ -11,7 +11,8 @@ from PIL import Image
 from feddg.data.check import check_listing
 from feddg.data.dataset import Dataset
 from feddg.data.ingest import Notes, ingest, read_images
-from feddg.data.scan import list_unlabelled, scan_folder
+from feddg.data.scan import scan_folder
+from feddg.data.sources import list_unlabelled
 from feddg.data.split import SplitOptions, make_split, read_split
 from feddg.errors import FedDGError
 from tests.support import ROOT, site_names, write_images

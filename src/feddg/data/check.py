@@ -31,11 +31,12 @@ class Findings:
 
 def check_listing(listing: Listing) -> Findings:
     """The problems are what stops a run, then a run's warnings, then the cases that those have no room for."""
-    notes = Notes()
-    items = [item_of(*read) for read in read_images(in_manifest_order(listing), skip_unreadable=True, notes=notes)]
+    notes, fingerprints = Notes(), dict[str, bytes]()
+    images = read_images(in_manifest_order(listing), skip_unreadable=True, notes=notes)
+    items = [item_of(found, image, fingerprints) for found, image in images]
     fatal = [f"cannot read {path}: {cause}" for path, cause in zip(notes.skipped, notes.causes, strict=True)]
     fatal += obstacles(items)
-    weak = weaknesses(items)
+    weak = weaknesses(items, fingerprints)
     further = [case for weakness in weak for case in weakness.further_cases()]
     problems = [*fatal, *notes.warnings(with_skipped=False), *map(str, weak), *further]
     return Findings(Counter((item.domain, item.label) for item in items), problems, not fatal)

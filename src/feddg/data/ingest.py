@@ -10,6 +10,7 @@ from PIL import Image
 
 from feddg.data.dataset import FORMAT, MANIFEST, SUMMARY, Dataset, Item, Size, pixels_name
 from feddg.data.images import DECODING, Decoded, UnreadableImage, decode_in_detail, picture_hash, to_square
+from feddg.data.near_copies import fingerprint
 from feddg.data.notes import Notes
 from feddg.data.scan import Found, Listing
 from feddg.data.weaknesses import weaknesses
@@ -30,7 +31,7 @@ def ingest(
     """Prints the data set's warnings."""
     for reading in listing.readings:
         say(reading)
-    notes, items = Notes(), []
+    notes, items, fingerprints = Notes(), [], dict[str, bytes]()
     images = read_images(in_manifest_order(listing), skip_unreadable=skip_unreadable, decoding=decoding, notes=notes)
     with building(folder) as fresh, ExitStack() as files:
         shapes = {(size, False) if isinstance(size, int) else (size[0], size[1]) for size in sizes}
@@ -38,9 +39,9 @@ def ingest(
         for found, image in images:
             for shape, store in stores.items():
                 store.write(to_square(image, *shape).tobytes())
-            items.append(item_of(found, image))
-        warnings = [*notes.warnings(), *map(str, weaknesses(items))]
-        for warning in warnings:
+            items.append(item_of(found, image, fingerprints))
+        weak = weaknesses(items, fingerprints)
+        for warning in (*notes.warnings(), *weak):
             say(f"warning: {warning}")
         if not items:
             raise FedDGError(f"none of the images of {name} can be read")
@@ -52,7 +53,7 @@ def ingest(
             "domains": sorted({item.domain for item in items}),
             "skipped": notes.skipped,
             "truncated": notes.truncated,
-            "warnings": warnings,
+            "warnings": [*notes.warnings(), *(weakness.to_share() for weakness in weak)],
             "decoding": decoding,
             "differs_from_rule_1": notes.differs_from_rule_1,
         }
@@ -64,8 +65,10 @@ def in_manifest_order(listing: Listing) -> Listing:
     return replace(listing, images=sorted(listing.images, key=lambda found: (found.domain, found.label, found.path)))
 
 
-def item_of(found: Found, image: Image.Image) -> Item:
+def item_of(found: Found, image: Image.Image, fingerprints: dict[str, bytes]) -> Item:
+    """Adds the picture's fingerprint to those given."""
     content, picture = file_digest(found.file), picture_hash(image)
+    fingerprints[picture] = fingerprint(image)
     return Item(found.path, found.domain, found.label, content, found.published, picture, found.group, found.side)
 
 

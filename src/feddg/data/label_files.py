@@ -1,5 +1,6 @@
 """Lists a folder by its subfolders, by the label files in it, or by both."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,13 +43,14 @@ def list_folder(folder: Path, columns: Columns, *, one_site: bool) -> Listing:
             raise FedDGError(unread[0] if unread else f"a column is named, but {folder} holds no label file")
         if placed is None:
             raise FedDGError(". ".join([str(refusal), *unread[:1]]))
-        return placed if _has_classes(placed) else replace(placed, remarks=placed.remarks + unread)
+        return placed if _has_classes(placed) else replace(placed, readings=unread)
     try:
         listed = list_tables(tables, folder)
     except FedDGError as error:
         if is_told or not (placed and _has_classes(placed)):
             raise
-        return replace(placed, remarks=[*placed.remarks, f"the folders are read, and not {names}: {error}"])
+        cause = printable(str(error).replace(f"{folder}{os.sep}", ""))
+        return replace(placed, remarks=[*placed.remarks, f"the folders are read, and not {names}: {cause}"])
     if placed and not is_told and _has_classes(placed) and (_sites(placed) > 1 or _sites(listed) == 1):
         return _with_patients(placed, listed, names)
     if not one_site:
@@ -56,8 +58,8 @@ def list_folder(folder: Path, columns: Columns, *, one_site: bool) -> Listing:
     known = {found.file for found in listed.images}
     if unlisted := [printable(file.relative_to(folder).as_posix()) for file in images if file not in known]:
         remarks.append(f"{counted(len(unlisted), 'image')} not in {names}, and left out: {some(unlisted)}")
-    remarks += [*passed_over([file.relative_to(folder) for file in others]), *unread, *listed.remarks]
-    return replace(listed, remarks=remarks, readings=[f"Sites and classes are from {names}."])
+    remarks += [*passed_over([file.relative_to(folder) for file in others]), *listed.remarks]
+    return replace(listed, remarks=remarks, readings=[f"Sites and classes are from {names}.", *unread])
 
 
 def _candidates(folder: Path, images: Sequence[Path], others: Sequence[Path]) -> list[Path]:

@@ -82,7 +82,8 @@ def _key(name: str) -> str:
 def _index(files: Iterable[Path]) -> Index:
     index = defaultdict(list)
     for file in files:
-        for key in {_key(file.name), _key(file.stem)}:
+        # What follows the last dot of a DICOM UID is no suffix.
+        for key in {_key(file.name), _key(file.name if file.suffix[1:].isdigit() else file.stem)}:
             index[key].append(file)
     return index
 

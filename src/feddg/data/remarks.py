@@ -18,6 +18,26 @@ def some(names: Sequence[str], separator: str = ", ", most: int = MOST_NAMED) ->
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+@dataclass(frozen=True)
+class Weakness:
+    """All cases of one kind, each a sentence."""
+
+    cases: list[str]
+    summary: str = ""
+    names_patients: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.summary}: " * bool(self.summary) + some(self.cases, "; ")
+
+    def to_share(self) -> str:
+        """As records and reports hold it."""
+        return f"{self.summary}: `feddg check` names them" if self.names_patients else str(self)
+
+    def further_cases(self) -> list[str]:
+        """Those that the warning counts but does not name."""
+        return self.cases[MOST_NAMED:]
+
+
 @dataclass
 class Tally:
     """Counts names, and keeps only those that a warning has room for."""

@@ -38,7 +38,7 @@ class Listing:
     # Worth telling the user, but no reason to stop.
     remarks: list[str] = field(default_factory=list)
     keep_truncated: bool = False
-    # How the data was understood, where the user did not say. Sentences.
+    # How the data was understood, where the user did not say. They may quote a file, so they are never stored.
     readings: list[str] = field(default_factory=list)
     # Where the groups are from, unless that is patient folders or a column named group.
     groups_from: str | None = None
@@ -103,19 +103,6 @@ def place_files(folder: Path, images: Sequence[Path], others: Sequence[Path], *,
         if (place := places.get(path))
     ]
     return Listing(found, remarks + doubts)
-
-
-def list_unlabelled(paths: Sequence[Path]) -> Listing:
-    """Files as given, and the images at any depth in folders, in the order given."""
-    if missing := next((path for path in paths if not path.exists()), None):
-        raise FedDGError(f"{printable(str(missing))} does not exist")
-    contents = [sort_files(path) if path.is_dir() else ([path], []) for path in paths]
-    found = [Found(file, printable(str(file)), "", "") for images, _ in contents for file in images]
-    remarks = passed_over([file for _, others in contents for file in others])
-    if not found:
-        where = some([printable(str(path)) for path in paths]) or "an empty list"
-        raise FedDGError(". ".join([f"there are no images in {where}", *remarks]))
-    return Listing(found, remarks)
 
 
 def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from feddg.errors import FedDGError
 
 _TEXT, _WORKBOOKS, _OTHER_WORKBOOKS = (".csv", ".tsv", ".txt"), (".xlsx", ".xlsm"), (".xls", ".ods", ".numbers")
 SUFFIXES = (*_TEXT, *_WORKBOOKS, ".parquet", *_OTHER_WORKBOOKS)
+# Rows. No header stands lower, and a long file that has none need not be parsed.
+HEADER_WITHIN = 1000
 
 # A line's number and its cells.
 Row = tuple[int, list[str]]
@@ -60,13 +63,13 @@ def _delimited(file: Path, has_header: Callable[[list[Row]], bool]) -> list[Row]
     readings = []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        rows = ((reader.line_num, cells) for row in reader if any(cells := list(map(_text, row))))
         try:
-            rows = [(reader.line_num, cells) for row in reader if any(cells := list(map(_text, row)))]
+            if has_header(first := list(islice(rows, HEADER_WITHIN))):
+                return [*first, *rows]
         except csv.Error as error:
             raise FedDGError(f"cannot read line {reader.line_num} of {file}: {error}") from error
-        if has_header(rows):
-            return rows
-        readings.append(rows)
+        readings.append(first)
     return max(readings, key=lambda rows: sum(len(cells) for _, cells in rows))
 
 

@@ -10,14 +10,13 @@ from feddg.data.groups import is_placeholder
 from feddg.data.locate import SHORTENED_NUMBER, Locator
 from feddg.data.remarks import counted, some
 from feddg.data.scan import Found, Listing, clean_name
-from feddg.data.sheets import Row, Sheet, read_sheets
+from feddg.data.sheets import HEADER_WITHIN, Row, Sheet, read_sheets
 from feddg.data.sides import not_sites, side_named
 from feddg.data.signatures import is_dicom
 from feddg.errors import FedDGError
 
 _FAILED_FORMULA = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
-# No header stands lower than this, and looking for one in every row of a long file is slow.
-_HEADER_WITHIN = 1000
+_ASIDE = re.compile(r"^labels?[-_ ]+|[-_ ]+(labels?|metadata|annotations)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,8 @@ def read_tables(
         return find_columns(cells, columns).keys() >= set(needed)
 
     tables, others = [], []
-    for sheet in read_sheets(file, lambda rows: any(is_header(cells) for _, cells in rows[:_HEADER_WITHIN])):
-        for at, (_, cells) in enumerate(sheet.rows[:_HEADER_WITHIN]):
+    for sheet in read_sheets(file, lambda rows: any(is_header(cells) for _, cells in rows)):
+        for at, (_, cells) in enumerate(sheet.rows[:HEADER_WITHIN]):
             if is_header(cells):
                 tables.append(Table(sheet, cells, find_columns(cells, columns), sheet.rows[at + 1 :]))
                 break
@@ -153,9 +152,8 @@ def _sites_and_sides(tables: Sequence[Table], root: Path) -> list[dict[str, str]
     """For those without such columns. A site is named by what sets its table apart: folder, else file, else sheet."""
     if len(tables) == 1 and tables[0].sheet.file.parent == root:
         return [{"domain": tables[0].sheet.file.stem}]
-    places = [
-        (table.sheet.file.parent.resolve().name, table.sheet.file.stem, table.sheet.title or "") for table in tables
-    ]
+    sheets = [table.sheet for table in tables]
+    places = [(each.file.parent.resolve().name, _ASIDE.sub("", each.file.stem), each.title or "") for each in sheets]
     varying = [level for level in range(3) if len({place[level] for place in places}) > 1]
     defaults = []
     for place in places:

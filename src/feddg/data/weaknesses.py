@@ -3,35 +3,21 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from feddg.data.dataset import Item
-from feddg.data.remarks import MOST_NAMED, counted, some
+from feddg.data.leaks import leaks
+from feddg.data.locate import plain_number
+from feddg.data.remarks import Weakness, some
 from feddg.data.sides import side_names
 from feddg.data.split import SplitOptions, random_sides
 
 
-@dataclass(frozen=True)
-class Weakness:
-    """All cases of one kind, each a sentence."""
-
-    cases: list[str]
-    summary: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.summary}: " * bool(self.summary) + some(self.cases, "; ")
-
-    def further_cases(self) -> list[str]:
-        """Those that the warning counts but does not name."""
-        return self.cases[MOST_NAMED:]
-
-
-def weaknesses(items: Sequence[Item]) -> list[Weakness]:
+def weaknesses(items: Sequence[Item], fingerprints: Mapping[str, bytes]) -> list[Weakness]:
     sides = random_sides(items, SplitOptions())
     kinds = (_spellings(items), _names_of_sides(items), _missing_classes(items), _thin_classes(items, sides))
-    found = [*(Weakness(list(cases)) for cases in kinds), _divided_groups(items, sides), *_copies(items, sides)]
+    found = [*(Weakness(list(cases)) for cases in kinds), *leaks(items, sides, fingerprints)]
     return [weakness for weakness in found if weakness.cases]
 
 
@@ -40,7 +26,7 @@ def _spellings(items: Sequence[Item]) -> Iterator[str]:
         alike = defaultdict(list)
         for name in sorted(names):
             bare = re.sub(r"[\s_-]|[.,;]$", "", unicodedata.normalize("NFKC", name).casefold())
-            alike[re.sub(r"(?<=[a-z]{3})s$", "", bare)].append(name)
+            alike[re.sub(r"(?<=[a-z]{3})s$", "", plain_number(bare))].append(name)
         for group in alike.values():
             for first, second in combinations(group, 2):
                 yield f"{first!r} and {second!r} count as two {kind}, but look like one spelt two ways"
@@ -73,38 +59,3 @@ def _thin_classes(items: Sequence[Item], sides: Sequence[str]) -> Iterator[str]:
                 yield f"the data's own split gives the class {label!r} no {side} image in {domain}"
         elif "validation" not in present:
             yield f"the class {label!r} is too small to split in {domain}: it is trained on, never validated"
-
-
-def _divided_groups(items: Sequence[Item], sides: Sequence[str]) -> Weakness:
-    groups = defaultdict(set)
-    for item, side in zip(items, sides, strict=True):
-        if item.group:
-            groups[item.domain, item.group].add(side)
-    cases = [
-        f"{group} of {domain} is in {' and '.join(sorted(present))}"
-        for (domain, group), present in groups.items()
-        if len(present) > 1
-    ]
-    return Weakness(cases, f"the data's own split divides {counted(len(cases), 'group')}, which flatters its scores")
-
-
-def _copies(items: Sequence[Item], sides: Sequence[str]) -> Iterator[Weakness]:
-    copies = defaultdict(list)
-    for item, side in zip(items, sides, strict=True):
-        copies[item.picture].append((item, side))
-    by_harm = defaultdict(list)
-    for same in copies.values():
-        if len(same) == 1:
-            continue
-        if len({item.domain for item, _ in same}) > 1:
-            harm = "in different domains, so a held-out score counts images that were trained on"
-        elif len({item.label for item, _ in same}) > 1:
-            harm = "with different labels"
-        elif len({side for _, side in same}) > 1:
-            harm = "on both sides of the default split, which flatters source validation"
-        else:
-            harm = "with duplicates that stay on one side of the default split"
-        paths = " and ".join(item.path for item, _ in same[:4]) + " ..." * (len(same) > 4)
-        by_harm[harm].append(f"{paths} are the same image")
-    for harm, cases in by_harm.items():
-        yield Weakness(cases, f"{counted(len(cases), 'picture')} {harm}")

@@ -1,0 +1,116 @@
+"""What lets a model score without having learnt: copies, divided patients, and sites that give the class away."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from feddg.data.dataset import Item
+from feddg.data.locate import plain_number
+from feddg.data.near_copies import near_copies
+from feddg.data.remarks import Weakness, counted, some
+
+# Of the way from chance to the most that so many sites could tell.
+_TELLING = 0.15
+_SHUFFLES = 400
+
+# An image and its side of the default split.
+Placed = tuple[Item, str]
+
+# The worst first, each with what differs between the copies.
+_HARMS: dict[str, Callable[[Placed], str]] = {
+    "in different domains, so a held-out score counts images that were trained on": lambda each: each[0].domain,
+    "with different labels": lambda each: each[0].label,
+    "on both sides of the default split, which flatters source validation": lambda each: each[1],
+}
+
+
+def leaks(items: Sequence[Item], sides: Sequence[str], fingerprints: Mapping[str, bytes]) -> Iterator[Weakness]:
+    """`fingerprints` are by the picture's hash."""
+    placed = list(zip(items, sides, strict=True))
+    pictures = defaultdict(list)
+    for item, side in placed:
+        pictures[str(item.picture)].append((item, side))
+    yield from _groups(placed)
+    yield from _copies(pictures)
+    yield from _near_copies(pictures, fingerprints)
+    yield Weakness(list(_telling_sites(items)))
+
+
+def _groups(placed: Sequence[Placed]) -> Iterator[Weakness]:
+    sides, sites, spellings = defaultdict(set), defaultdict[str, dict[str, str]](dict), defaultdict(set)
+    for item, side in placed:
+        if item.group:
+            sides[item.domain, item.group].add(side)
+            sites[item.group].setdefault(item.domain, item.path)
+            spellings[item.domain, plain_number(item.group.casefold())].add(item.group)
+    cases = [
+        f"{group} of {site} is in {' and '.join(sorted(on))}" for (site, group), on in sides.items() if len(on) > 1
+    ]
+    summary = f"the data's own split divides {counted(len(cases), 'group')}, which flatters its scores"
+    yield Weakness(cases, summary, names_patients=True)
+    cases = [
+        f"{group} is at {some([f'{site} ({path})' for site, path in paths.items()], ' and ')}"
+        for group, paths in sites.items()
+        if len(paths) > 1
+    ]
+    summary = (
+        f"{counted(len(cases), 'group')} at more than one site. Unless sites number their own, a held-out score "
+        "counts patients who were trained on"
+    )
+    yield Weakness(cases, summary, names_patients=True)
+    cases = [f"{' and '.join(sorted(names))} at {site}" for (site, _), names in spellings.items() if len(names) > 1]
+    yield Weakness(cases, f"{counted(len(cases), 'group')} spelt two ways, and split as two", names_patients=True)
+
+
+def _copies(pictures: Mapping[str, list[Placed]]) -> Iterator[Weakness]:
+    by_harm = defaultdict(list)
+    for same in pictures.values():
+        if len(same) > 1:
+            harms = (harm for harm, aspect in _HARMS.items() if len(set(map(aspect, same))) > 1)
+            paths = " and ".join(item.path for item, _ in same[:4]) + " ..." * (len(same) > 4)
+            harm = next(harms, "with duplicates that stay on one side of the default split")
+            by_harm[harm].append(f"{paths} are the same image")
+    for harm, cases in by_harm.items():
+        yield Weakness(cases, f"{counted(len(cases), 'picture')} {harm}")
+
+
+def _near_copies(pictures: Mapping[str, list[Placed]], fingerprints: Mapping[str, bytes]) -> Iterator[Weakness]:
+    """Those that share a site, a class and a side do no harm."""
+    hashes, by_harm = list(fingerprints), defaultdict(list)
+    for pair in sorted(near_copies(list(fingerprints.values()))):
+        first, second = (pictures[hashes[position]][0] for position in pair)
+        if harm := next((harm for harm, aspect in _HARMS.items() if aspect(first) != aspect(second)), None):
+            by_harm[harm].append(f"{first[0].path} is nearly {second[0].path}")
+    for harm in filter(by_harm.get, _HARMS):
+        yield Weakness(by_harm[harm], f"{counted(len(by_harm[harm]), 'pair')} of near-copies {harm}")
+
+
+def _telling_sites(items: Sequence[Item]) -> Iterator[str]:
+    """By the best rule that sees the site alone, against what such a rule gets when sites are shuffled."""
+    cells = Counter((item.domain, item.label) for item in items)
+    sites, classes = sorted({site for site, _ in cells}), sorted({label for _, label in cells})
+    if min(len(sites), len(classes)) < 2:
+        return
+    counts = np.array([[cells[site, label] for label in classes] for site in sites])
+    totals, least_gain = counts.sum(axis=0), _TELLING * (min(counts.shape) - 1) / len(classes)
+
+    def balanced_accuracy(tables: np.ndarray) -> np.ndarray:
+        return (tables / totals).max(axis=-1).sum(axis=-1) / len(classes)
+
+    if (score := balanced_accuracy(counts)) < 1 / len(classes) + least_gain:
+        return
+    from scipy.stats import random_table
+
+    tables = random_table(counts.sum(axis=1), totals, seed=0)
+    shuffled = np.array([balanced_accuracy(tables.rvs()) for _ in range(_SHUFFLES)])
+    if score > np.quantile(shuffled, 0.95) and score >= shuffled.mean() + least_gain:
+        site, label = np.unravel_index(
+            (counts / totals - counts.sum(1, keepdims=True) / len(items)).argmax(), counts.shape
+        )
+        yield (
+            f"the site alone predicts the class, with a balanced accuracy of {score:.0%} where chance is "
+            f"{1 / len(classes):.0%}: {sites[site]} has {counts[site].sum() / len(items):.0%} of all images, but "
+            f"{counts[site, label]:,} of the {totals[label]:,} of {classes[label]!r}. A model may learn to tell sites "
+            "apart, which source validation rewards and a new site does not"
+        )
