@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from PIL import Image
 
 import feddg
 from feddg.data.images import to_square
+from feddg.ownership import check_replaceable
+from feddg.pipeline.export import export
 from feddg.pipeline.whole import to_squares
-from tests.support import ENCODER, ROOT, TINY, TINY_PARTS, command, shell
+from tests.support import ENCODER, ROOT, TINY, TINY_PARTS, command, settings_for, shell
 
 SIZES = [(32, 32), (20, 90), (301, 233), (1, 1), (47, 500), (640, 7)]
 RUNNER = """
@@ -48,6 +52,7 @@ def test_the_file_alone_gives_the_bundles_answers_without_torch(name, drawn, enc
     feddg.run(drawn, tmp_path / "out", experiment=experiment, settings=settings)
     file = tmp_path / "model.onnx"
     assert command(capsys, "export", tmp_path / "out", "--out", file)[0] == 0
+    check_replaceable(shutil.copy(file, tmp_path / "without a ledger.onnx"))
     assert str(ROOT).encode() not in file.read_bytes() and sys.prefix.encode() not in file.read_bytes()
     pictures = [Image.open(path).convert("RGB") for path in sorted(drawn.glob("flat/*/00.*"))]
     batches = [np.stack([each.resize((width, height)) for each in pictures[:2]]) for height, width in SIZES]
@@ -76,6 +81,8 @@ def test_what_cannot_be_exported_gets_a_message(tmp_path, capsys, monkeypatch):
     mine.write_bytes(b"another program's")
     assert "did not write" in command(capsys, "export", model, "--out", mine)[0]
     assert "must name a .onnx file" in command(capsys, "export", model, "--out", tmp_path / "model.pt")[0]
+    with pytest.raises(feddg.FedDGError, match="cannot be exported: it reads SAM's masks"):
+        export(SimpleNamespace(settings=settings_for("fedavg_ccnet", TINY_PARTS)), tmp_path / "new.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install 'feddg[onnx]'" in command(capsys, "export", model, "--out", tmp_path / "new.onnx")[0]
     assert [path.name for path in tmp_path.iterdir()] == ["mine.onnx"]

@@ -94,10 +94,8 @@ def _traced(whole: _Whole, backbone: str) -> Any:
 
 
 def _described(model: Any, loaded: Loaded) -> Any:
-    graph, stored, card = model.graph, loaded.description, loaded.folder / CARD
-    # The tracer's notes hold the paths of this machine.
-    for each in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        del each.metadata_props[:]
+    stored, card = loaded.description, loaded.folder / CARD
+    _drop_notes(model.graph)
     model.producer_name = "feddg"
     model.ClearField("producer_version")
     facts = {
@@ -113,6 +111,14 @@ def _described(model: Any, loaded: Loaded) -> Any:
     return model
 
 
+def _drop_notes(graph: Any) -> None:
+    """The tracer's hold the paths of this machine."""
+    for each in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del each.metadata_props[:]
+    for branch in (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        _drop_notes(branch)
+
+
 def _check(content: bytes, whole: _Whole) -> None:
     """At other sizes than the one traced."""
     # It is read on import, and without it onnxruntime reports to its makers.
@@ -122,7 +128,7 @@ def _check(content: bytes, whole: _Whole) -> None:
     onnxruntime.disable_telemetry_events()
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        probes = [_probe(1, 301, 233), _probe(3, 17, 20)]
+        probes = [_probe(1, 601, 233), _probe(3, 17, 20)]
         found = [session.run(["probabilities"], {"images": images.numpy()})[0] for images in probes]
     except Exception as error:  # onnxruntime's errors share no class of their own.
         raise FedDGError(f"this model cannot be exported: onnxruntime cannot run it ({error})") from error
