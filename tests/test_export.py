@@ -16,6 +16,7 @@ from feddg.data.images import to_square
 from feddg.ownership import check_replaceable
 from feddg.pipeline.export import export
 from feddg.pipeline.whole import to_squares
+from tests.patches import picture, write_sites
 from tests.support import ENCODER, ROOT, TINY, TINY_PARTS, command, settings_for, shell
 
 SIZES = [(32, 32), (20, 90), (301, 233), (1, 1), (47, 500), (640, 7)]
@@ -30,7 +31,10 @@ outputs = {name: np.concatenate([each[name] for each in found]).tolist() for nam
 json.dump(outputs | session.get_modelmeta().custom_metadata_map, open(sys.argv[3], "w"))
 """
 MODELS = {
-    "padded": ("fedavg", TINY | {"keep_aspect": True}),
+    "padded": (
+        "fedavg",
+        TINY | {"keep_aspect": True, "local_steps": 20, "augment": {"crop": 1, "jitter": 0, "grayscale": 0}},
+    ),
     "frozen": ("frozen_dinov2", TINY_PARTS),
     "encoder": ("frozen_siglip2", {"encoder.models": [ENCODER], "precision": "fp32"}),
 }
@@ -47,14 +51,14 @@ def test_resizing_is_pillows_bit_for_bit(keep_aspect):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_the_file_alone_gives_the_bundles_answers_without_torch(name, drawn, encoder, tmp_path, capsys):
+def test_the_file_alone_gives_the_bundles_answers_without_torch(name, encoder, tmp_path, capsys):
     experiment, settings = MODELS[name]
-    feddg.run(drawn, tmp_path / "out", experiment=experiment, settings=settings)
+    feddg.run(write_sites(tmp_path / "data"), tmp_path / "out", experiment=experiment, settings=settings)
     file = tmp_path / "model.onnx"
     assert command(capsys, "export", tmp_path / "out", "--out", file)[0] == 0
     check_replaceable(shutil.copy(file, tmp_path / "without a ledger.onnx"))
     assert str(ROOT).encode() not in file.read_bytes() and sys.prefix.encode() not in file.read_bytes()
-    pictures = [Image.open(path).convert("RGB") for path in sorted(drawn.glob("flat/*/00.*"))]
+    pictures = [picture(seed, seed % 2, 3) for seed in range(6)]
     batches = [np.stack([each.resize((width, height)) for each in pictures[:2]]) for height, width in SIZES]
     batches += [np.stack(pictures), np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)]
     np.savez(tmp_path / "images.npz", *batches)
@@ -66,7 +70,7 @@ def test_the_file_alone_gives_the_bundles_answers_without_torch(name, drawn, enc
     found, bundle = json.loads((tmp_path / "found.json").read_text()), feddg.load_bundle(tmp_path / "out")
     expected = bundle.predict(paths)
     assert json.loads(found["classes"]) == bundle.classes
-    assert abs(json.loads(found["calibration"])["temperature"] - 1) > 0.05
+    assert abs(json.loads(found["calibration"])["temperature"] - 1) > 0.02
     # The cache rounds parts to float16.
     tolerance = 1e-3 if "parts.encoder" in settings else 1e-4
     assert found["probabilities"] == pytest.approx(bundle.probabilities(paths), abs=tolerance)

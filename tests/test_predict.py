@@ -11,41 +11,25 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from safetensors.torch import load_file
 from sklearn.metrics import balanced_accuracy_score
 
 import feddg
 from feddg.data.scan import scan_folder
+from feddg.device import select_device
 from feddg.evaluation.records import make_record
 from feddg.pipeline.bundle import write_adapted, write_trained
 from feddg.pipeline.explain import evidence_maps
+from feddg.pipeline.inputs import Inputs
 from feddg.pipeline.job import run_job
 from feddg.pipeline.loaded import Loaded
 from feddg.pipeline.predict import Bundle
+from feddg.pipeline.statistics import site_sums
+from tests.patches import picture, write_site, write_sites
 from tests.support import ENCODER, ROOT, TINY_PARTS, command, job_for
 
 ON_ENCODER = {"encoder.models": [ENCODER], "precision": "fp32"}
-CORNERS = [(2, 2), (2, 18), (18, 2), (18, 18)]
-
-
-def picture(seed, ill, site=0):
-    """Smooth shades, tinted by site. An ill one has a red patch in a corner."""
-    random = np.random.default_rng([seed, ill, site])
-    shades = random.integers(60, 150, (3, 3, 3)) + 12 * np.roll([1, 0, -1], site)
-    image = Image.fromarray(shades.astype(np.uint8)).resize((32, 32))
-    if ill:
-        x, y = CORNERS[seed % 4]
-        ImageDraw.Draw(image).rectangle((x, y, x + 11, y + 11), (240, 20, 20))
-    return image
-
-
-def write_site(folder, site, *, swapped=False):
-    for ill, count in ((False, 12), (True, 8)):
-        (cases := folder / ("ill" if ill != swapped else "well")).mkdir(parents=True)
-        for seed in range(count):
-            picture(seed, ill, site).save(cases / f"{seed}.png")
-    return folder
 
 
 def table(text):
@@ -54,10 +38,7 @@ def table(text):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    for number, site in enumerate(("east", "north", "south")):
-        write_site(folder / site, number)
-    return folder
+    return write_sites(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="module")
@@ -210,6 +191,15 @@ def test_an_adapted_bundle_drops_the_estimate_and_the_calibration(out, new, tmp_
         model.operating_point(0.9)
     with pytest.raises(feddg.FedDGError, match="would replace it"):
         write_adapted(*arguments)
+
+
+def test_a_sites_sums_have_the_same_shapes_without_images_on_a_side(dataset, tmp_path):
+    job = job_for(dataset)
+    inputs, model = Inputs(dataset, job.settings, select_device("fp32"), tmp_path), job.settings.make_model(5, 0)
+    sides, emptied = job.split["flat"], [{"train": []}, {"validation": []}]
+    whole, *halves = (site_sums(model, inputs, sides | each, job.settings, 1) for each in ({}, *emptied))
+    assert (whole["count"], whole["validation"].sum()) == (len(sides["train"]), 5 * len(sides["validation"]))
+    torch.testing.assert_close(whole, {name: halves[0][name] + halves[1][name] for name in whole}, atol=1e-5, rtol=0)
 
 
 def test_a_private_bundle_holds_nothing_else_of_the_images(dataset, tmp_path):

@@ -1,8 +1,7 @@
 """What a trained model makes of its own sites' images, which its bundle needs. Sites give sums, and no more."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -31,24 +30,51 @@ _BATCH = 32
 
 def keep_statistics(folder: Path, model: Backbone, inputs: Inputs, sources: Split, settings: Settings) -> None:
     """Beside a run's weights: what its training images are like, and how the validation images score."""
+    write_statistics(folder, (site_sums(model, inputs, sides, settings, len(sources)) for sides in sources.values()))
+
+
+def site_sums(
+    model: Backbone, inputs: Inputs, sides: Mapping[str, list[int]], settings: Settings, sites: int
+) -> dict[str, Tensor]:
+    """Of one of so many sites. Their names and shapes are the same at each, so that they add up."""
     pixels = inputs.dataset.pixels(settings.image_size or IMAGE_SIZE, settings.keep_aspect)
-    folds: dict[int, Moments] = {}
-    seen, validation = [], []
-    for number, sides in enumerate(sides for sides in sources.values() if sides["train"]):
-        rows = _evenly(sides["train"], _MOST_IMAGES // len(sources) + 1)
-        site = Moments.of(normalize(torch.cat([features for features, _ in _passes(model, inputs, rows)])))
+    train, validation = _evenly(sides["train"], _MOST_IMAGES // sites + 1), sides["validation"]
+    # A site without images on one side needs one pass all the same, for the shapes.
+    rows = [*train, *validation] or [next(row for side in sides.values() for row in side)]
+    features, logits = map(torch.cat, zip(*_passes(model, inputs, rows), strict=True))
+    scored = logits[len(train) :][: len(validation)].numpy()
+    seen = [looks(torch.from_numpy(pixels[[row]]).permute(0, 3, 1, 2) / 255) for row in train]
+    sums = {
+        "count": torch.tensor([len(train)]),
+        VALIDATION_SCORES: torch.from_numpy(Summary.of(scored, inputs.dataset.labels[validation]).histograms),
+    }
+    vectors = {"looks": torch.cat([torch.zeros(0, 2), *seen]), "features": normalize(features[: len(train)])}
+    for kind, each in vectors.items():
+        moments = Moments.of(each)
+        sums |= {f"{kind}.total": moments.total, f"{kind}.products": moments.products}
+    return sums
+
+
+def write_statistics(folder: Path, sums: Iterable[Mapping[str, Tensor]]) -> None:
+    """From each site's sums, or from their total alone, which does not show how far sites lie apart."""
+    folds: dict[int, Mapping[str, Tensor]] = {}
+    for number, site in enumerate(sums):
         fold = number % _MOST_FOLDS
-        folds[fold] = folds[fold] + site if fold in folds else site
-        for start in range(0, len(rows), _BATCH):
-            images = torch.from_numpy(pixels[rows[start : start + _BATCH]]).permute(0, 3, 1, 2) / 255
-            seen.append(Moments.of(looks(images)))
-        if rows := sides["validation"]:
-            logits = torch.cat([logits for _, logits in _passes(model, inputs, rows)])
-            validation.append(Summary.of(logits.numpy(), inputs.dataset.labels[rows]).histograms)
-    tensors = fit_looks(reduce(add, seen)) | fit_features(list(folds.values()))
-    if validation:
-        tensors[VALIDATION_SCORES] = torch.from_numpy(reduce(add, validation))
+        folds[fold] = _added(folds[fold], site) if fold in folds else site
+    total = reduce(_added, folds.values())
+    tensors = fit_looks(_moments(total, "looks"))
+    tensors |= fit_features([_moments(each, "features") for each in folds.values() if each["count"] > 0])
+    if total[VALIDATION_SCORES].any():
+        tensors[VALIDATION_SCORES] = total[VALIDATION_SCORES].int()
     write_file(folder / STATISTICS, tensor_bytes(tensors))
+
+
+def _added(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    return {name: tensor + second[name] for name, tensor in first.items()}
+
+
+def _moments(sums: Mapping[str, Tensor], kind: str) -> Moments:
+    return Moments(int(sums["count"]), sums[f"{kind}.total"].double(), sums[f"{kind}.products"].double())
 
 
 def _evenly(rows: Sequence[int], most: int) -> list[int]:
