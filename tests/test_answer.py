@@ -134,6 +134,7 @@ def test_was_federating_worth_it(study, alone, verdict, tmp_path):
     assert f"Was federating worth it? {verdict}: a source site training alone scores {50 + alone[0][0] / 2}%" in said(
         records
     )
+    assert ("east alone did as well or better" in said(records)) == (verdict == "No")
     assert "federating differs by +0.0 points (−" in said(records)
     assert all(name in report(records, tmp_path) for name in ("east alone", "Sources pooled", "the commonest class"))
 

@@ -12,6 +12,7 @@ import feddg
 from feddg.evaluation.records import make_record, read_records
 from feddg.pipeline.controls import control_jobs, with_controls
 from feddg.pipeline.job import run_job
+from feddg.pipeline.report import keep_run
 from feddg.pipeline.workers import Workers
 from feddg.reporting.answer import answer
 from feddg.reporting.controls import with_controls_from
@@ -62,10 +63,17 @@ def test_the_controls_are_the_runs_of_each_site_alone_and_of_the_sources_pooled(
     assert (alone["selected"]["accuracy"], alone["n_test"]) == (pytest.approx(fmean(each)), 15)
     # In the pipeline, these three experiments give the same answer.
     bare = make_record(run_job(folds[0], tmp_path).result)
-    pooled["settings"]["local_steps"] = TINY["local_steps"]
     series = group_records([bare, alone | {"experiment": "local_only"}, pooled | {"experiment": "deepall"}], {})
     ours = next(each for each in series if each.name == "fedavg")
     assert answer(with_controls_from(ours, series)) == answer([record]) != answer([bare])
+
+
+def test_a_run_that_is_asked_for_again_keeps_its_controls(dataset, tmp_path):
+    done = run_job(job := job_for(dataset, changes={"rounds": 1}), tmp_path)
+    (whole,) = with_controls([job], [done], tmp_path, Workers(None, 1))
+    first, again = (keep_run(tmp_path, run.result, []) for run in (whole, done))
+    assert again == first
+    assert "controls" not in keep_run(tmp_path, done.result | {"finished": "later"}, [])
 
 
 def test_a_method_that_needs_peers_is_left_out_of_its_controls(dataset, tmp_path):

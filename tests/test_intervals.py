@@ -71,6 +71,8 @@ def test_copies_of_a_patients_image_add_no_certainty():
         assert interval(score_images(*copies), name).low > interval(once, name).low + 3
     assert grouped["by_group"]["confusion"] == once["selected"]["confusion"]
     assert "by_group" not in once
+    (patients,) = estimates.by_group([at("a", grouped)])
+    assert interval(patients, "auroc") == pytest.approx(interval(once, "auroc"), abs=0.5)
 
 
 def test_a_patient_is_called_by_their_mean_probability():

@@ -87,11 +87,13 @@ def pooled_by_seed(records: Sequence[Record]) -> list[Scores]:
 
 def by_group(records: Sequence[Record]) -> list[Record]:
     """As if each patient were one image. At a site without groups, each image is a patient."""
-    cases = [(record, record.get("by_group") or record["selected"]) for record in records]
-    return [
-        {"held_out": run["held_out"], "seed": run["seed"], "selected": own, "n_test": sum(map(sum, own["confusion"]))}
-        for run, own in cases
-    ]
+    cases = []
+    for record in records:
+        scores, summary = ("by_group", "group_summary") if record.get("by_group") else ("selected", "summary")
+        own = {"selected": record[scores], "summary": record.get(summary)}
+        count = sum(map(sum, record[scores]["confusion"]))
+        cases.append(own | {"held_out": record["held_out"], "seed": record["seed"], "n_test": count})
+    return cases
 
 
 def over_seeds(estimates: Iterable[Estimate | None]) -> Estimate | None:

@@ -48,7 +48,7 @@ def _sampling(images: dict[str, list[Any]], classes: list[str]) -> dict[str, Any
 
 def _control(scored: dict[str, Any], classes: list[str]) -> dict[str, Any]:
     sampling = _sampling(scored.get("images", {}), classes)
-    return {"selected": scored["selected"], "sampling": sampling.get("sampling")}
+    return {"selected": scored["selected"], "sampling": sampling.get("sampling", scored.get("sampling"))}
 
 
 def write_predictions(folder: Path, record: Record, images: dict[str, list[Any]]) -> None:

@@ -25,7 +25,7 @@ def score_images(logits: ArrayLike, labels: ArrayLike, groups: Sequence[Hashable
 def describe_sampling(
     logits: ArrayLike, labels: np.ndarray, groups: Sequence[Hashable], images: Sequence[Hashable]
 ) -> dict[str, Any]:
-    """`sampling`, and `by_group` if a group has several images. An image recurs if several models scored it."""
+    """`sampling` and, if a group has several images, the scores by group. An image recurs for each of its models."""
     units = _numbered([("group", group) if group else image for group, image in zip(groups, images, strict=True)])
     summary, logs = Summary.of(logits, labels), log_probabilities(logits)
     classes, predicted, count = np.arange(logs.shape[1]), logs.argmax(axis=1), int(units.max()) + 1
@@ -46,7 +46,8 @@ def describe_sampling(
     sampling = {"units": count, "grouped": grouped, "effects": effects, "by_class": by_class, "lots": lots}
     if not grouped or len(set(images)) < len(images):
         return {"sampling": sampling}
-    return {"sampling": sampling, "by_group": _by_group(logs, labels, units).describe()}
+    cases = _by_group(logs, labels, units)
+    return {"sampling": sampling, "by_group": cases.describe(), "group_summary": cases.to_json()}
 
 
 def _numbered(keys: Sequence[Hashable]) -> np.ndarray:

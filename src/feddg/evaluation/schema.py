@@ -38,6 +38,7 @@ class _Settings(Stored):
     image_size: int
     local_epochs: int
     local_steps: int | None
+    max_steps: int | None = None
     batch_size: int
     freeze_batch_norm: bool
     optimizer: _Optimizer
@@ -166,10 +167,12 @@ class StoredRecord(_Scored):
     settings: _Settings
     classes: list[str]
     sources: list[str]
+    clients: PositiveInt = 1
     curve: list[_Point]
     selected_round: PositiveInt
     last: _Scores
     by_group: _Scores | None = None
+    group_summary: _Summary | None = None
     source_classes: list[NonNegativeInt] | None = None
     worst_errors: list[_Mistake] = []
     models: PositiveInt = 1
@@ -198,7 +201,7 @@ class StoredRecord(_Scored):
         for scored in filter(None, (self, controls.pooled, *controls.alone.values())):
             scored.check_classes(count)
         if self.by_group:
-            _check_confusion(self.by_group.confusion, count)
+            _Scored(selected=self.by_group, summary=self.group_summary).check_classes(count)
         named = [number for error in self.worst_errors for number in (error.label, error.predicted)]
         if max(named, default=0) >= count or (self.source_classes and len(self.source_classes) != count):
             raise ValueError("its worst_errors or source_classes do not fit its classes")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from feddg.config import Settings
 from feddg.errors import FedDGError
 from feddg.federation.options import ClientOptions
 from feddg.methods.base import method_type
@@ -51,26 +52,30 @@ def control_jobs(job: Job) -> dict[str | None, Job]:
 
 
 def _as_one_client(job: Job, way: str, clients: int) -> Job:
-    """It takes as many steps as the clients that it stands for."""
-    settings = job.settings
+    settings = for_one_client(job.settings, alone=way == "alone", clients=clients)
+    return replace(job, experiment=f"{job.experiment} {way}", settings=settings)
+
+
+def for_one_client(settings: Settings, *, alone: bool, clients: int = 1) -> Settings:
+    """A site alone, or else the sources pooled. It takes as many steps as the `clients` that it stands for."""
     changes = {
-        "aggregator": "fedavg" if _needs_peers(settings.aggregator) else settings.aggregator,
-        "components": tuple(name for name in settings.components if not _needs_peers(name)),
-        "clients": ClientOptions.model_validate({way: True}),
+        "aggregator": "fedavg" if needs_peers(settings.aggregator) else settings.aggregator,
+        "components": tuple(name for name in settings.components if not needs_peers(name)),
+        "clients": ClientOptions(alone=alone, pooled=not alone),
         "local_steps": settings.local_steps and settings.local_steps * clients,
         "max_steps": settings.max_steps and settings.max_steps * clients,
         "privacy": settings.privacy.model_copy(update={"masking": False}),
         "oracle": False,
     }
-    return replace(job, experiment=f"{job.experiment} {way}", settings=settings.model_copy(update=changes))
+    return settings.model_copy(update=changes)
 
 
-def _needs_peers(method: str) -> bool:
+def needs_peers(method: str) -> bool:
     kind = method_type(method)
-    return kind.federated_only or any(map(_needs_peers, kind.requires))
+    return kind.federated_only or any(map(needs_peers, kind.requires))
 
 
 def _scored(job: Job, results: dict[str | None, dict[str, Any]]) -> dict[str, Any]:
     scored = {site: result["elsewhere"][job.held_out] for site, result in results.items()}
-    without = [name for name in (job.settings.aggregator, *job.settings.components) if _needs_peers(name)]
+    without = [name for name in (job.settings.aggregator, *job.settings.components) if needs_peers(name)]
     return {"pooled": scored.pop(_POOLED, None), "alone": scored, "without": without}

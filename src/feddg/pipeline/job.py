@@ -1,15 +1,13 @@
 """One run: train on the source domains and then, with training over, score the held-out one."""
 
-import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from feddg.config import Settings
 from feddg.cores import most_processes
@@ -25,23 +23,20 @@ from feddg.federation.partition import partition
 from feddg.federation.roles import Roles, Weights
 from feddg.federation.rounds import train_rounds
 from feddg.federation.runtime import Local
-from feddg.files import building, digest, is_intact, read_json, seal, write_file, write_json
+from feddg.files import digest, write_file, write_json
 from feddg.forks import Forks
 from feddg.message import Damaged, tensor_bytes
 from feddg.models.base import Backbone
 from feddg.models.inference import predict_logits
 from feddg.pipeline.alone import merge_alone
 from feddg.pipeline.code import code_hash
+from feddg.pipeline.finished import RESULT, UNDRAWN, WEIGHTS, Finished, RunStore
 from feddg.pipeline.inputs import Inputs, image_sizes
 from feddg.pipeline.provenance import describe_run, pretrained_digests, versions
 from feddg.pipeline.statistics import keep_statistics
-from feddg.progress import say
 from feddg.scores import Summary, log_probabilities
 from feddg.seeds import derive_seed
 
-RESULT = "result.json"
-WEIGHTS = "weights.safetensors"
-_UNDRAWN = "undrawn"
 # A multiple of the batch in which images are scored, so that no bit depends on who scores them.
 _IMAGES_IN_A_SHARE = 128
 
@@ -105,71 +100,11 @@ class Job:
         own = [fold, self.seed, self.dataset.digest, self.split, [item.group for item in self.dataset.items]]
         return digest(own, settings_key(self.settings), device.precision)[:24]
 
-    def store(self, work: Path) -> "RunStore":
+    def store(self, work: Path) -> RunStore:
         return RunStore(work, self.key(select_device(self.settings.precision)), self.has_weights, self.draws)
 
     def is_done(self, work: Path) -> bool:
         return self.store(work).is_done()
-
-
-@dataclass(frozen=True)
-class RunStore:
-    """A run's places in the work directory."""
-
-    work: Path
-    key: str
-    needs_weights: bool
-    needs_figures: bool = False
-
-    @property
-    def finished(self) -> Path:
-        return self.work / "runs" / self.key
-
-    @property
-    def unfinished(self) -> Path:
-        return self.work / "checkpoints" / self.key
-
-    @property
-    def releases(self) -> Path:
-        """The noised replies of a private run, which repeats them if it is trained again."""
-        return self.work / "releases" / self.key
-
-    def is_done(self) -> bool:
-        lacks_weights = self.needs_weights and not (self.finished / WEIGHTS).exists()
-        lacks_figures = self.needs_figures and (self.finished / _UNDRAWN).exists()
-        return is_intact(self.finished) and not lacks_weights and not lacks_figures
-
-    def complete(self, label: str, train: Callable[[Path], None]) -> dict[str, Any]:
-        """The result. Unless the run is there and whole, `train` first fills a new folder."""
-        self.unfinished.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.unfinished.with_suffix(".lock")):
-            if not self.is_done():
-                if self.finished.exists() and not is_intact(self.finished):
-                    say(f"{label}: the finished run in {self.finished} is damaged, and is trained again.")
-                with building(self.finished) as fresh:
-                    train(fresh)
-                    seal(fresh)
-            shutil.rmtree(self.unfinished, ignore_errors=True)
-            return read_json(self.finished / RESULT)
-
-
-@dataclass(frozen=True)
-class Finished:
-    # Scores, curves and provenance: all that a record is made from.
-    result: dict[str, Any]
-    # Holds the figures, and the selected weights if they were kept.
-    folder: Path
-    has_weights: bool = False
-    # The hashes of the pictures that it trained or validated on, where they are known.
-    pictures: list[str] = field(default_factory=list)
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(**self.result["settings"])
-
-    @property
-    def figures(self) -> list[Path]:
-        return sorted(self.folder.glob("*.webp"))
 
 
 def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int], None] | None = None) -> Finished:
@@ -278,7 +213,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
         if job.draws:
             _draw(fresh, job, inputs, model, result["worst_errors"])
         else:
-            (fresh / _UNDRAWN).touch()
+            (fresh / UNDRAWN).touch()
     write_json(fresh / RESULT, result)
     if job.keep_weights:
         write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from feddg.evaluation.records import Record, make_record, read_records, record_name, write_predictions, write_record
+from feddg.files import read_json
 from feddg.params import Table
 from feddg.reporting.series import Current, Series, group_records
 from feddg.reporting.tables import own_tables, paper_tables, summary_tables
@@ -17,6 +18,11 @@ from feddg.reporting.write import write_metrics, write_report
 def keep_run(folder: Path, result: dict[str, Any], figures: Iterable[Path]) -> Record:
     """Add the run to `folder`'s records, predictions and figures."""
     record = make_record(result)
+    # The same run, asked for again without its controls, keeps them.
+    if (file := folder / "records" / f"{record_name(record)}.json").exists():
+        earlier = read_json(file)
+        if earlier["finished"] == record["finished"]:
+            record |= {key: earlier[key] for key in ("controls", "adapted") if earlier.get(key) and key not in record}
     write_record(folder / "records", record)
     if result["images"]:
         write_predictions(folder / "predictions", record, result["images"])

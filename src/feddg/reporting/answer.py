@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean, stdev
 
 import numpy as np
@@ -178,6 +179,10 @@ def _federating(records: Sequence[Record], metric: str) -> list[str]:
             f"so together they change the {name} by {_points(gain)}, "
             f"with a gain at {better} of {counted(len(gain.by_site), 'site')}."
         )
+        sites = controls.sites_alone(records)
+        gains = {site: estimates.difference(records, partial(controls.alone, site=site), metric) for site in sites}
+        if strong := [site for site, own in gains.items() if own and own.estimate.value <= 0]:
+            sentences.append(f"Training at {_listed(strong, 'or')} alone did as well or better.")
     if gap := estimates.difference(records, controls.pooled, metric):
         sentences.append(
             f"Pooling all source images in one place scores {gap.theirs:.1f}%; federating differs by {_points(gap)}."
@@ -186,9 +191,7 @@ def _federating(records: Sequence[Record], metric: str) -> list[str]:
         return ["A private run has no controls, which would tell of the sites' images without noise."]
     if sentences or any(record.get("controls") for record in records):
         return sentences
-    return [
-        "Whether federating was worth it was not tested: `feddg run --controls` trains each site alone, and pooled."
-    ]
+    return ["Whether federating was worth it was not tested: `feddg run --controls` also trains each site alone."]
 
 
 def _choice(records: Sequence[Record]) -> list[str]:

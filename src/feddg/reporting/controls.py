@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feddg.evaluation.influence import COUNTED, RANKED
 from feddg.evaluation.records import Record
 from feddg.reporting import comparable
 from feddg.reporting.series import Series
@@ -18,6 +19,10 @@ def alone_by_site(record: Record) -> dict[str, Any]:
 def alone(record: Record, site: str | None = None) -> list[Mapping[str, Any]]:
     """The models of all its source sites, or of this one."""
     return [scores for name, scores in alone_by_site(record).items() if site in (None, name)]
+
+
+def sites_alone(records: Sequence[Record]) -> list[str]:
+    return sorted({site for record in records for site in alone_by_site(record)})
 
 
 def pooled(record: Record) -> list[Mapping[str, Any]]:
@@ -37,12 +42,14 @@ def always_majority(records: Sequence[Record]) -> list[Record]:
     made = {}
     for record in records:
         totals = np.sum(record["selected"]["confusion"], axis=1) // record.get("models", 1)
-        labels = np.repeat(np.arange(len(totals)), totals)
-        said = np.eye(len(totals))[np.full(len(labels), majority_class(record, records))]
+        confusion = np.outer(totals, np.arange(len(totals)) == majority_class(record, records))
+        tied = np.stack([totals.sum() - totals, totals], axis=1)[..., None]
+        summary = Summary(confusion, tied, np.zeros(0), np.array(0))
         made[record["held_out"]] = {
             "held_out": record["held_out"],
             "seed": 0,
-            "selected": Summary.of(said, labels).describe(),
+            "selected": {name: summary.metric(name) for name in (*COUNTED, *RANKED)}
+            | {"confusion": confusion.tolist()},
         }
     return list(made.values())
 
@@ -53,12 +60,16 @@ def with_controls_from(series: Series, others: Sequence[Series]) -> list[Record]
     for other in others:
         settings = comparable.flat_settings(other.first)
         is_control = other.is_plain_fedavg and (settings["clients.alone"] or settings["clients.pooled"])
-        if is_control and other is not series and _protocol(other) == _protocol(series):
+        clients = series.first.get("clients", 1) if settings["clients.pooled"] else 1
+        if is_control and other is not series and _protocol(other) == _protocol(series, clients):
             for run in other.records:
                 own = {"alone": alone_by_site(run)} if settings["clients.alone"] else {"pooled": run}
                 found.setdefault((run["held_out"], run["seed"]), {"without": series.methods}).update(own)
     return [{"controls": found.get((run["held_out"], run["seed"]))} | run for run in series.records]
 
 
-def _protocol(series: Series) -> dict[str, Any]:
-    return comparable.protocol(series.first) | {"clients.alone": None, "clients.pooled": None}
+def _protocol(series: Series, clients: int = 1) -> dict[str, Any]:
+    """A fair pooled run takes the steps of all the clients."""
+    own = comparable.protocol(series.first)
+    steps = {key: own.get(key) and own[key] * clients for key in ("local_steps", "max_steps")}
+    return own | steps | {"clients.alone": None, "clients.pooled": None}

@@ -14,8 +14,9 @@ from feddg.reporting.panels import Cell, Panel, Table
 from feddg.reporting.series import Series
 from feddg.reporting.statistics import MISSING, heading, interval_text, signed
 
-_RULE = "In percent, on images of a site that the model had not seen, at the round chosen on source validation."
-_INTERVALS = "Brackets hold 95% intervals."
+RULE = (
+    "In percent, with 95% intervals, at a site that the model had not seen and the round chosen on source validation."
+)
 _ALL = "All images"
 
 Rows = list[list[str]]
@@ -50,13 +51,13 @@ class Findings:
             "Balanced accuracy, macro F1, AUROC and average precision count each of a site's classes equally, so a "
             "site with one class has none. Calibration error is of the raw confidence, before a bundle calibrates it."
         )
-        names = (*COUNTED, *RANKED, "ece")
+        names = list(dict.fromkeys((self.metric, *COUNTED, *RANKED, "ece")))
         rows = _by_site(self.records, names)
         return self._table("metrics", "Each site", ["Site", "Images", *map(heading, names)], rows, note)
 
     def groups(self) -> Table:
         note = "A patient is called by the mean of their images' probabilities, once for each class that they have."
-        names = (*COUNTED, "auroc")
+        names = list(dict.fromkeys((self.metric, *COUNTED, *RANKED)))
         grouped = any(record.get("by_group") for record in self.records)
         rows = _by_site(estimates.by_group(self.records), names, "All patients") if grouped else []
         return self._table("groups", "By patient", ["Site", "Patients", *map(heading, names)], rows, note)
@@ -73,18 +74,22 @@ class Findings:
     def rates(self, *, specificity: bool) -> Table:
         name = "specificity" if specificity else "sensitivity"
         sites = {site: list(map(Scores.of, runs)) for site, runs in estimates.site_runs(self.records).items()}
+        classes = self.series.first["classes"]
         rows = [
             [label, *(_rate(seeds, number, specificity) for seeds in sites.values())]
-            for number, label in enumerate(self.series.first["classes"])
-            if len(sites) > 1
+            for number, label in enumerate(classes)
+            # Of two classes, one's specificity is the other's sensitivity.
+            if len(sites) > 1 and (len(classes) > 2 or not specificity)
         ]
-        note = "Of the other classes' images, those not called so." if specificity else "Of its images, those found."
+        note = (
+            f"The share of {'other images that were not called' if specificity else 'its images that were called'} so."
+        )
         return self._table(name, f"Each class's {name} at each site", ["Class", *sites], rows, note)
 
     def controls(self) -> Table:
         records, metric = self.records, self.metric
         sites = list(estimates.by_site(records, metric))
-        sources = sorted({site for record in records for site in controls.alone_by_site(record)})
+        sources = controls.sites_alone(records)
         rivals: dict[str, estimates.Rivals] = {f"{site} alone": partial(controls.alone, site=site) for site in sources}
         if not self.series.first.get("models"):
             rivals |= {"A site alone, on average": controls.alone, "Sources pooled": controls.pooled}
@@ -155,15 +160,13 @@ class Findings:
     def _against(self, label: str, sites: Sequence[str], rivals: estimates.Rivals) -> list[str]:
         if not (found := estimates.difference(self.records, rivals, self.metric)):
             return []
-        gap = "{} [{}, {}]".format(*map(signed, found.estimate)) + ", not paired" * (not found.paired)
+        gap = "{} [{}, {}]".format(*map(signed, found.estimate)) + " not paired" * (not found.paired)
         return [label, *_across(sites, found.theirs_by_site), gap]
 
     def _run_label(self, record: Record) -> str:
         return record["held_out"] + f", seed {record['seed']}" * (len({each["seed"] for each in self.records}) > 1)
 
-    def _table(
-        self, name: str, title: str, headings: list[str], rows: Rows, note: str, rule: str = f"{_RULE} {_INTERVALS}"
-    ) -> Table:
+    def _table(self, name: str, title: str, headings: list[str], rows: Rows, note: str, rule: str = RULE) -> Table:
         panel = Panel(self.series.dataset, [("", heading) for heading in (*headings, "Notes")])
         cited = Cell(panel.cite(self.series.notes()))
         panel.rows = [[*map(Cell, row), cited] for row in rows]

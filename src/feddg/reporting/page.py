@@ -17,7 +17,7 @@ from feddg.reporting import plots
 from feddg.reporting.answer import answer
 from feddg.reporting.controls import with_controls_from
 from feddg.reporting.errors import mistakes
-from feddg.reporting.findings import Findings
+from feddg.reporting.findings import RULE, Findings
 from feddg.reporting.panels import Table
 from feddg.reporting.series import Series, has_one_class
 
@@ -63,6 +63,7 @@ def render_page(
         found=found or {},
         errors={site: own for site, own in errors.items() if own},
         answer=answer,
+        rule=RULE,
         findings_of=lambda each: Findings(each, with_controls_from(each, datasets[each.dataset])),
         traffic={name: chart for name, own in datasets.items() if (chart := plots.accuracy_against_bytes(own))},
         caveats=list(dict.fromkeys(filter(None, (each.first["caveat"] for each in series)))),
