@@ -67,7 +67,7 @@ class Summary:
     @property
     def has_one_class(self) -> bool:
         """Then a model that always names it makes no error, and no metric that compares classes is defined."""
-        return np.count_nonzero(self.totals) < 2
+        return int(np.count_nonzero(self.totals)) < 2
 
     def rates(self) -> np.ndarray:
         """[classes, 2, 2]: the hits and the images behind each class's sensitivity, and behind its specificity."""

@@ -13,7 +13,7 @@ def cell_influence(summary: Summary, metric: str) -> np.ndarray:
     """In points, of an image in each cell of the confusion matrix or, for a ranked metric, of the histograms."""
     if metric in RANKED:
         histograms = summary.histograms.astype(float)
-        defined, influence = histograms.any(axis=2).all(axis=1), np.zeros_like(histograms)
+        defined, influence = histograms.sum(axis=2).min(axis=1) > 0, np.zeros_like(histograms)
         for number in np.flatnonzero(defined):
             influence[number] = (_on_auroc if metric == "auroc" else _on_average_precision)(*histograms[number])
         return 100 * influence / max(defined.sum(), 1)

@@ -62,7 +62,7 @@ def _effect_on_rate(hits: np.ndarray, units: np.ndarray) -> float:
 def _effect(influence: np.ndarray, units: np.ndarray) -> float:
     """The design effect: how many times the groups raise the variance. Few groups raise it further, by Student's t."""
     sizes = np.bincount(units)
-    count, images = np.count_nonzero(sizes), len(units)
+    count, images = int(np.count_nonzero(sizes)), len(units)
     # As if all of a patient's images were copies, which is assumed where the errors cannot show otherwise.
     most = float(sizes @ sizes) / images
     if count in (1, images) or (alone := float(influence @ influence)) < 1e-12:

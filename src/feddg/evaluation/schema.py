@@ -101,8 +101,9 @@ class _Scored(Stored):
     sampling: _Sampling | None = None
 
     def check_classes(self, count: int) -> None:
-        for each in filter(None, (self.selected, self.summary)):
-            _check_confusion(each.confusion, count)
+        _check_confusion(self.selected.confusion, count)
+        if self.summary:
+            _check_confusion(self.summary.confusion, count)
         bins = self.summary.histograms if self.summary else []
         if any(number >= count or side > 1 or place >= SCORE_BINS for number, side, place, _ in bins):
             raise ValueError("its histograms do not fit its classes")

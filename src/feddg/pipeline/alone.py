@@ -14,7 +14,7 @@ _NOTE = "each source site trains alone and sends nothing; scores are the means o
 def merge_alone(fits: Mapping[str, dict[str, Any]], held_out: str | None) -> dict[str, Any]:
     """From each source site's result. `images` holds the held-out ones once for each `model`."""
     results = list(fits.values())
-    result = {key: value for key, value in results[0].items() if key != "elsewhere"} | {
+    result: dict[str, Any] = {key: value for key, value in results[0].items() if key != "elsewhere"} | {
         "held_out": held_out,
         "sources": list(fits),
         "source_classes": [sum(counts) for counts in zip(*(each["source_classes"] for each in results), strict=True)],

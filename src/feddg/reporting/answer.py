@@ -121,7 +121,7 @@ def _missing_classes(records: Sequence[Record]) -> list[str]:
     sentences, partial = [], []
     for site, (record, *_) in estimates.site_runs(records).items():
         confusion, classes = np.array(record["selected"]["confusion"]), record["classes"]
-        present = confusion.any(axis=1)
+        present = confusion.sum(axis=1) > 0
         absent = _listed([f'"{name}"' for name, is_there in zip(classes, present, strict=True) if not is_there], "or")
         if present.sum() == 1:
             right = f"{confusion.trace():,} of {confusion.sum():,}"

@@ -34,7 +34,7 @@ def majority_class(record: Record, records: Sequence[Record]) -> int:
     if counts := record.get("source_classes"):
         return int(np.argmax(counts))
     sites = {each["held_out"]: each for each in records if each["held_out"] in record["sources"]}.values()
-    return int(sum(np.sum(each["selected"]["confusion"], axis=1) for each in sites or [record]).argmax())
+    return int(np.sum([each["selected"]["confusion"] for each in sites or [record]], axis=(0, 2)).argmax())
 
 
 def always_majority(records: Sequence[Record]) -> list[Record]:
