@@ -10,9 +10,12 @@ from torch.nn.functional import normalize
 
 from feddg.data.examples import Examples
 from feddg.device import select_device
+from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import ClientSetup
 from feddg.federation.options import Training
 from feddg.federation.roles import Roles
+from feddg.federation.rounds import train_rounds
+from feddg.federation.runtime import Local
 from feddg.message import Message
 from feddg.methods.fedavg import FedAvg, FedAvgOptions
 from feddg.models.base import Backbone
@@ -117,3 +120,10 @@ def setup_of(train, changes, methods=fedavg, validation=None, name="a", model=No
     sides = train, train if validation is None else validation
     training, device = training_with(changes), select_device("fp32")
     return ClientSetup(name, *sides, model, Roles(model), classes, methods, training, device, 0)
+
+
+def trained(setups, folder):
+    first, checkpoint = setups[0], Checkpoint(folder / "run")
+    initial = {name: tensor.clone() for name, tensor in first.model.state_dict().items()}
+    runtime = Local(setups, checkpoint)
+    return train_rounds(initial, first.roles, first.make_methods(), runtime, first.training, checkpoint, 0)

@@ -11,10 +11,7 @@ from scipy import stats
 from torch import nn
 
 from feddg.errors import FedDGError
-from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import respond
-from feddg.federation.rounds import train_rounds
-from feddg.federation.runtime import Local
 from feddg.message import Message
 from feddg.methods.base import VALIDATE, Method, Round
 from feddg.pipeline.job import run_job
@@ -24,7 +21,7 @@ from feddg.privacy.claims import check_privacy, require_groups
 from feddg.privacy.dp_sgd import PrivateGradient
 from feddg.privacy.options import PrivacyOptions
 from feddg.privacy.sums import bounded_sum, validation_metrics, validation_rows
-from tests.sites import Linear, clusters, examples_of, fedavg, question, setup_of, training_with
+from tests.sites import Linear, clusters, examples_of, fedavg, question, setup_of, trained, training_with
 from tests.support import TINY, job_for, same_bits, settings_for, train
 
 SGD = {"privacy.epsilon": 2, "privacy.sampling": 0.25, "local_steps": 2}
@@ -65,13 +62,6 @@ def gaussian_delta(epsilon, deviation):
 def reply_of(setup, exchange, number=1, weights=None):
     weights = weights or {name: torch.zeros_like(each) for name, each in setup.model.state_dict().items()}
     return respond(setup, Message(), question(exchange, number, weights))[1]
-
-
-def trained(setups, folder):
-    first, checkpoint = setups[0], Checkpoint(folder / "run")
-    initial = {name: tensor.clone() for name, tensor in first.model.state_dict().items()}
-    runtime = Local(setups, checkpoint)
-    return train_rounds(initial, first.roles, first.make_methods(), runtime, first.training, checkpoint, 0)
 
 
 def test_the_noise_is_normal():
