@@ -28,12 +28,14 @@ class Deadly(Direct):
 
     def __init__(self, folder, victim):
         super().__init__(folder)
-        self.victim, self.struck = victim, set()
+        self.victim, self.struck, self.latest = victim, set(), {}
 
     def poll(self, site, ticket):
         asked, _ = self.replies[site]
-        envelope = asked["envelope"]
-        moment = site, envelope["task"], envelope.get("run"), asked.get("round"), asked.get("exchange"), tuple(asked)
+        # An opening goes by the exchange that it opens.
+        if not (opens := asked.get("exchange") == "open"):
+            self.latest[site] = asked["envelope"]["task"], asked.get("round"), asked.get("exchange")
+        moment = site, opens, self.latest[site]
         if moment in self.struck:
             return super().poll(site, ticket)
         self.struck.add(moment)
@@ -119,6 +121,7 @@ BIAS, CONFUSION = "sum/weights/head.bias", "sum/summary/confusion"
         ("train", setting(BIAS, torch.zeros(5, dtype=torch.int64)), "is of torch.int64, and that of flat"),
         ("train", lambda reply: reply.tensors.pop(BIAS), "differ in head.bias"),
         ("train", setting("sum/share/weights", torch.tensor(1e12).double()), r"weight in the mean is 1e\+12"),
+        ("train", setting("sum/training/steps", torch.tensor(-1).double()), "its steps is -1"),
         ("train", saying(images=10**15), "its images is 1000000000000000"),
         ("train", saying(first_losses="none"), "its first_losses is 'none'"),
         ("train", saying(loss=float("nan")), "metadata holds NaN"),
@@ -126,13 +129,16 @@ BIAS, CONFUSION = "sum/weights/head.bias", "sum/summary/confusion"
         ("validate", setting(CONFUSION, torch.full((5, 5), -1, dtype=torch.int32)), "counts from -1"),
         ("validate", setting(CONFUSION, torch.full((5, 5), 2**30, dtype=torch.int32)), "counts from"),
         ("validate", setting(CONFUSION, torch.zeros(6, 6, dtype=torch.int32)), r"shape \(6, 6\)"),
+        ("score", saying(sampling={"units": "many"}), "do not fit a record"),
+        ("score", setting(CONFUSION, torch.zeros(5, 5, dtype=torch.int32)), "has scored no image"),
         (None, saying(parts_width="wide"), "no greeting"),
     ],
 )
 def test_a_spoilt_reply_is_refused_and_its_site_is_named(arranged, tmp_path, exchange, spoil, cause):
     study, post = arranged
-    post.meddle = lambda site, _, asked, reply: spoil(reply) if (site, asked) == ("neon", exchange) else None
-    with pytest.raises(FedDGError, match=f"the reply of the site neon .* is refused: .*{cause}"):
+    culprit = ("painted", "validate") if exchange == "score" else ("neon", exchange)
+    post.meddle = lambda site, _, asked, reply: spoil(reply) if (site, asked) == culprit else None
+    with pytest.raises(FedDGError, match=f"the reply of the site {culprit[0]} .* is refused: .*{cause}"):
         run_study(study, post, tmp_path / "out")
 
 

@@ -29,7 +29,7 @@ from feddg.flower import gateway, launch, node
 from feddg.flower.credentials import site_folder, write_folders
 from feddg.flower.gateway import open_port
 from feddg.flower.node import Connection, stay_connected
-from feddg.flower.remote import Sites
+from feddg.flower.remote import Sites, Unavailable
 from feddg.flower.server import run_study
 from feddg.flower.site import Site
 from feddg.flower.study import LOOPBACK, STUDY, Study
@@ -108,6 +108,7 @@ def status(served, path, body=b"", method="POST"):
         return caller.getresponse().status
 
 
+@pytest.mark.slow
 def test_sites_train_the_in_process_model_and_the_studys_port_is_the_only_one(drawn, dataset, tmp_path):
     def ports():
         return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
@@ -224,6 +225,30 @@ def test_a_site_that_was_killed_at_work_signs_in_at_once_and_gets_its_message_ag
         second.take_turn(echo)
     assert served.link.poll("a", ticket).meta == {"asked": "once"}
     assert "The site a has connected again" in capsys.readouterr().err
+
+
+def test_a_site_that_has_left_is_not_waited_for(served):
+    with Connection(served.a) as site, site.signed_in():
+        ticket = served.link.send("a", Message())
+        site.sign_off()
+    with pytest.raises(Unavailable, match="lost its connection"):
+        served.link.poll("a", ticket)
+    assert served.link.send("a", Message()) is None
+
+
+def test_a_site_at_work_keeps_up_its_heartbeat_and_is_heard_after_the_timeout(served, monkeypatch, capsys):
+    def slow(message):
+        asked.append(message)
+        wait_for_words(capsys, "It gets more time")
+        before = served.link.state.get_node_info(statuses=["online"])[0].online_until
+        wait_for(lambda: served.link.state.get_node_info(statuses=["online"])[0].online_until > before)
+        return message
+
+    monkeypatch.setattr(node, "_BEAT_SECONDS", 0.02)
+    asked, served.study = [], served.study.model_copy(update={"timeout": 0.1, "attempts": 1000})
+    with connected({served.a: slow}):
+        assert reply_of(served, Message(meta={"came": "late"})).meta == {"came": "late"}
+    assert len(asked) == 1
 
 
 def test_a_reply_that_was_cut_off_is_sent_again(served, monkeypatch):

@@ -19,6 +19,7 @@ app = typer.Typer(
 Experiment = Annotated[str, Option(help="A name from params.yaml.")]
 Assignments = Annotated[list[str] | None, Option("-S", "--set", help="Change a setting, as in -S rounds=5.")]
 Out = Annotated[Path, Option(help="The folder for results, the report and the models.")]
+Controls = Annotated[bool, Option(help="Also train each site alone, and score its model at the others.")]
 SiteFolder = Annotated[Path, Argument(help="This site's folder from `init`.")]
 SiteData = Annotated[Path, Argument(help="This site's <class>/<image> folder, archive or label file.")]
 Allowed = Annotated[
@@ -35,6 +36,7 @@ def init(
     classes: Annotated[list[str], Option("--class", help="A class's folder name. Repeatable.")],
     experiment: Experiment = "frozen_dinov2",
     assignments: Assignments = None,
+    controls: Controls = True,
 ) -> None:
     """Write a folder for the server and one for each site, with the study, certificates and keys."""
     _start()
@@ -43,8 +45,15 @@ def init(
     from feddg.options import validated
     from feddg.params import parse_assignments
 
-    given = {"server": server, "sites": site, "classes": classes, "experiment": experiment}
-    write_folders(folder, validated(Study, given | {"settings": parse_assignments(assignments or [])}))
+    given: dict[str, object] = {
+        "server": server,
+        "sites": site,
+        "classes": classes,
+        "experiment": experiment,
+        "controls": controls,
+    }
+    given |= {"flag_unfamiliar": True, "settings": parse_assignments(assignments or [])}
+    write_folders(folder, validated(Study, given))
     typer.echo(f"Keep {folder / 'server'}. Hand each site its own folder, by a channel that you trust:")
     for name in site:
         typer.echo(f"  {name}: {site_folder(folder, name)}")
@@ -85,6 +94,45 @@ def run_site(
         stay_connected(folder, site.answer, threading.Event())
 
 
+@app.command()
+def preview(
+    folder: SiteFolder,
+    data: SiteData,
+    allow: Allowed = None,
+    skip_unreadable: SkipUnreadable = False,
+    path_column: PathColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    group_pattern: GroupPattern = None,
+) -> None:
+    """Show what the study would send from this site, and what its policy would refuse. Nothing leaves."""
+    _start()
+    from feddg.flower.owner import what_would_leave
+    from feddg.flower.site import opened_site
+
+    columns = named_columns(path_column, None, label_column, group_column, group_pattern)
+    with opened_site(folder, data, allow or (), columns, skip_unreadable=skip_unreadable) as site:
+        typer.echo(what_would_leave(site))
+
+
+@app.command()
+def key(folder: SiteFolder) -> None:
+    """Print this site's public key for masking, as a line for the other sites' policies. Run it at the site."""
+    _start()
+    from feddg.flower.owner import key_line
+
+    typer.echo(key_line(folder))
+
+
+@app.command()
+def audit(folder: SiteFolder) -> None:
+    """Show what has left this site, what it refused, and the privacy budget that it has spent."""
+    _start()
+    from feddg.flower.owner import what_has_left
+
+    typer.echo(what_has_left(folder))
+
+
 @app.command("try")
 def try_it(
     data: Annotated[Path, Argument(help="As for `feddg run`. Each domain becomes a site.")],
@@ -92,6 +140,7 @@ def try_it(
     experiment: Experiment = "frozen_dinov2",
     held_out: Annotated[list[str] | None, Option(help="Leave out only this site, and train no final model.")] = None,
     assignments: Assignments = None,
+    controls: Controls = True,
     path_column: PathColumn = None,
     domain_column: DomainColumn = None,
     label_column: LabelColumn = None,
@@ -103,9 +152,11 @@ def try_it(
     from feddg.flower.trial import try_on_loopback
     from feddg.params import parse_assignments
 
-    choices = {"experiment": experiment, "held_out": held_out or None, "final": not held_out}
+    choices = {"experiment": experiment, "held_out": held_out or None, "final": not held_out, "controls": controls}
     columns = named_columns(path_column, domain_column, label_column, group_column, group_pattern)
-    try_on_loopback(data, out, choices | {"settings": parse_assignments(assignments or [])}, columns)
+    try_on_loopback(
+        data, out, choices | {"flag_unfamiliar": True, "settings": parse_assignments(assignments or [])}, columns
+    )
     typer.echo(f"Results and models: {out}")
 
 

@@ -14,6 +14,7 @@ from feddg.errors import FedDGError
 from feddg.evaluation.records import file_safe
 from feddg.files import building
 from feddg.flower.study import STUDY, Study
+from feddg.privacy.policy import POLICY, POLICY_TEMPLATE
 
 _VALID_DAYS = 730
 
@@ -40,7 +41,8 @@ def write_folders(folder: Path, study: Study) -> None:
         for site in study.sites:
             own = ec.generate_private_key(ec.SECP384R1())
             private = own.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-            _write(site_folder(fresh, site), shared | {"name": f"{site}\n".encode(), "site.key": private})
+            files = {"name": f"{site}\n".encode(), "site.key": private, POLICY: POLICY_TEMPLATE.encode()}
+            _write(site_folder(fresh, site), shared | files)
             public = public_key(fresh / "server", site)
             _write(public.parent, {public.name: own.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)})
 

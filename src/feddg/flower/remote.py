@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
-from feddg.federation.roles import Roles
 from feddg.federation.runtime import MessageFor, Replies, changes_state
-from feddg.flower.replies import Inspector, greeting_flaw
+from feddg.flower.replies import Expected, Inspector, greeting_flaw
 from feddg.flower.site import ENVELOPE, REFUSED
 from feddg.flower.study import Study
 from feddg.message import Message
+from feddg.privacy.summing import is_opening, masked_exchange
 from feddg.progress import say
 
 # What is wrong with a site's reply, if anything.
@@ -43,10 +43,11 @@ class Sites:
         self.post, self.study, self.terms = post, study, terms
         self.facts: dict[str, dict[str, Any]] = {}
 
-    def greet(self) -> None:
-        """Every site must agree to the terms before anything else."""
-        messages = {site: self.addressed(site, Message(), task="greet") for site in sorted(self.study.sites)}
-        replies = self.ask(messages, "before the first round", lambda _, reply: greeting_flaw(reply))
+    def greet(self, *, leaves_out: bool) -> None:
+        """Every site must agree to the terms before anything else. `leaves_out` is for runs of different sites."""
+        sites, classes = sorted(self.study.sites), len(self.study.labels)
+        messages = {site: self.addressed(site, Message(), task="greet", leaves_out=leaves_out) for site in sites}
+        replies = self.ask(messages, "before the first round", lambda _, reply: greeting_flaw(reply, classes))
         self.facts = {site: reply.meta for site, reply in replies}
 
     def addressed(self, site: str, message: Message, **more: Any) -> Message:
@@ -111,9 +112,13 @@ def _printable(text: object) -> str:
 class Remote:
     """The round loop's `Runtime`. How many states each site has saved is committed with the server's checkpoint."""
 
-    def __init__(self, sites: Sites, clients: Sequence[str], roles: Roles, checkpoint: Checkpoint, seed: int) -> None:
+    def __init__(
+        self, sites: Sites, clients: Sequence[str], expected: Expected, checkpoint: Checkpoint, fit: dict[str, Any]
+    ) -> None:
+        """`fit` tells the sites which model is being trained."""
         self.clients = sorted(clients)
-        self._sites, self._roles, self._checkpoint, self._seed = sites, roles, checkpoint, seed
+        self._sites, self._expected, self._checkpoint = sites, expected, checkpoint
+        self._run = {"task": "exchange", "run": checkpoint.folder.name, **fit}
         self._counts: dict[str, int] = dict.fromkeys(clients, 0) | checkpoint.get(_COUNTS).meta
         self._committed, self._round = dict(self._counts), 0
 
@@ -123,17 +128,24 @@ class Remote:
         exchange, stateful = first.meta["exchange"], changes_state(first)
         if first.meta["round"] != self._round:
             self._committed, self._round = dict(self._counts), first.meta["round"]
-        run = {"task": "exchange", "run": self._checkpoint.folder.name, "seed": self._seed}
-        messages = {
-            site: self._sites.addressed(
-                site, message, **run, state=self._counts[site] if stateful else None, committed=self._committed[site]
-            )
-            for site, message in plain.items()
-        }
-        check = Inspector(exchange, self._roles, len(self._sites.study.labels)).flaw
-        quorum = None if everyone else self._sites.study.quorum
-        when = f"in round {self._round} ({exchange})"
-        for site, reply in self._sites.ask(messages, when, check, quorum):
+        when, masked = f"in round {self._round} ({exchange})", self._expected.privacy.masking
+
+        def ask(asked: list[str], message_of: MessageFor, insist: bool) -> Replies:
+            messages = {site: self._addressed(site, message_of(site), stateful) for site in asked}
+            inspector = Inspector(exchange, self._expected, masked=masked)
+            check: Check = (lambda *_: None) if is_opening(messages[asked[0]]) else inspector.flaw
+            return self._sites.ask(messages, when, check, None if everyone or insist else self._sites.study.quorum)
+
+        replies = (
+            masked_exchange(ask, clients, plain.__getitem__) if masked else ask([*plain], plain.__getitem__, False)
+        )
+        for number, (site, reply) in enumerate(replies):
+            if masked and number == 0 and (wrong := Inspector(exchange, self._expected).sum_flaw(reply)):
+                raise FedDGError(f"the sum {when} is refused, and the masks hide which site spoilt it: {wrong}")
             self._counts[site] += stateful
             yield site, reply
         self._checkpoint.put(_COUNTS, Message(meta=self._counts))
+
+    def _addressed(self, site: str, message: Message, stateful: bool) -> Message:
+        state = self._counts[site] if stateful else None
+        return self._sites.addressed(site, message, **self._run, state=state, committed=self._committed[site])

@@ -1,63 +1,101 @@
 """Checks a site's reply before any method folds it in."""
 
 import json
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, StrictStr
+from pydantic import ConfigDict, Field
 from torch import Tensor
 
 from feddg.errors import FedDGError
-from feddg.federation.client import SHARE, SUMMARY
+from feddg.evaluation.schema import _Scored
+from feddg.federation.client import SHARE, SUMMARY, TRAINING
 from feddg.federation.roles import Roles
 from feddg.message import TERMS, Message
-from feddg.methods.base import TRAIN, VALIDATE, WEIGHTS, kind_of
+from feddg.methods.base import NOISED, TRAIN, VALIDATE, VARIANCE, WEIGHTS, kind_of
 from feddg.options import Options, validated
+from feddg.privacy.options import PrivacyOptions
 from feddg.scores import Summary
 
 # No count of images or steps and no weight comes near the first, and no sum of them near the second.
 _LARGEST, _LARGEST_TERM = 1e9, 1e18
 _MOST_META_BYTES = 16 << 20
-_SHARE = f"{TERMS}/{SHARE}/{WEIGHTS}"
+_SHARE, _STEPS, _VARIANCE = (
+    f"{TERMS}/{n}" for n in (f"{SHARE}/{WEIGHTS}", f"{TRAINING}/steps", f"{NOISED}/{VARIANCE}")
+)
 _TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
 _TYPES |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 
+_Count = Annotated[int, Field(ge=0, le=10_000_000)]
 
-class Greeting(Options):
+
+@dataclass(frozen=True)
+class Expected:
+    """What a run's replies must fit."""
+
+    roles: Roles
+    classes: int
+    privacy: PrivacyOptions
+
+
+class _Greeting(Options):
+    model_config = ConfigDict(strict=True)
     # A hash of the site's images.
-    data: StrictStr
-    parts_width: NonNegativeInt
+    data: str
+    parts_width: Annotated[int, Field(ge=0, le=100_000)]
     hardware: dict[str, str | int]
-    # Counts of images and of warnings.
-    validation: NonNegativeInt
-    skipped: NonNegativeInt
-    warnings: NonNegativeInt
+    # A site may keep these to itself.
+    validation: _Count = 0
+    skipped: _Count = 0
+    warnings: _Count = 0
+    classes: list[_Count] = []
 
 
-def greeting_flaw(reply: Message) -> str | None:
+def greeting_flaw(reply: Message, classes: int) -> str | None:
     try:
-        greeting = validated(Greeting, reply.meta)
+        greeting = validated(_Greeting, reply.meta)
     except FedDGError:
         return "it is no greeting"
-    if max(greeting.parts_width, greeting.skipped) > 1e6 or not {"device", "precision"} <= greeting.hardware.keys():
-        return "it is no greeting"
+    fits = {"device", "precision"} <= greeting.hardware.keys() and len(greeting.classes) in (0, classes)
+    return None if fits else "it is no greeting"
+
+
+def scores_flaw(site: str, reply: Message, expected: Expected) -> str | None:
+    """Of a site that was left out."""
+    if wrong := Inspector(VALIDATE, expected).flaw(site, reply) or _lack_of_images(reply):
+        return wrong
+    own, meta = Summary.from_arrays(reply.get(f"{TERMS}/{SUMMARY}")).describe(), reply.meta
+    try:
+        _Scored.model_validate({"selected": own, "sampling": meta.get("sampling")}).check_classes(expected.classes)
+        by_group = {"selected": meta.get("by_group", own), "summary": meta.get("group_summary")}
+        _Scored.model_validate(by_group).check_classes(expected.classes)
+    except ValueError:
+        return "its scores do not fit a record"
     return None
 
 
 class Inspector:
     """Of one exchange's replies. A shape that the model does not give must be that of the earlier ones."""
 
-    def __init__(self, exchange: str, roles: Roles, classes: int) -> None:
-        self._kind, self._roles = kind_of(exchange), roles
-        self._needed = _needed_terms(self._kind, classes)
+    def __init__(self, exchange: str, expected: Expected, *, masked: bool = False) -> None:
+        self._kind, self._roles, self._hides = kind_of(exchange), expected.roles, expected.privacy.hides
+        self._needed, self._masked = _needed_terms(exchange, expected), masked
         self._earlier: dict[str, tuple[str, tuple[int, ...], torch.dtype]] = {}
 
     def flaw(self, site: str, reply: Message) -> str | None:
-        wrong = _meta_flaw(reply) or self._layout_flaw(reply) or self._value_flaw(reply)
+        readable = {n: t for n, t in reply.tensors.items() if not (self._masked and n.startswith(f"{TERMS}/"))}
+        wrong = _meta_flaw(reply) or self._layout_flaw(reply) or _value_flaw(readable)
+        if not wrong and self._kind == TRAIN:
+            wrong = self._training_flaw(reply)
         if not wrong:
             self._earlier |= {name: (site, tuple(each.shape), each.dtype) for name, each in reply.tensors.items()}
         return wrong
+
+    def sum_flaw(self, total: Message) -> str | None:
+        """Once the masks are off."""
+        return _value_flaw(total.tensors) or _lack_of_images(total)
 
     def _layout_flaw(self, reply: Message) -> str | None:
         if lacking := self._needed.keys() - reply.tensors.keys():
@@ -73,37 +111,41 @@ class Inspector:
                 return f"its {inner} has the shape {shape}, and that of {other} has {usual}"
             if tensor.dtype not in _TYPES or tensor.dtype != dtype:
                 return f"its {inner} is of {tensor.dtype}" + f", and that of {other} is of {dtype}" * bool(other)
-        if self._kind != TRAIN:
-            return None
-        sent = reply.get(WEIGHTS).keys() | reply.get(f"{TERMS}/{WEIGHTS}").keys()
-        odd = (sent | self._roles.frozen.keys()) ^ self._roles.shapes.keys()
-        return f"its weights and the model's differ in {min(odd)}" if odd else None
+        return None
 
-    def _value_flaw(self, reply: Message) -> str | None:
-        share = float(reply.tensors[_SHARE]) if self._kind == TRAIN else 1
-        if not 0 <= share <= _LARGEST:
-            return f"its weight in the mean is {share:g}"
-        for name, tensor in reply.tensors.items():
-            inner, (least, most) = name.removeprefix(f"{TERMS}/"), _extremes(tensor)
-            if not np.isfinite([least, most]).all():
-                return f"its {inner} holds NaN or infinity"
-            limit = _LARGEST * max(share, 1) if inner.startswith(f"{WEIGHTS}/") else _LARGEST_TERM
-            if inner.startswith(f"{SUMMARY}/") and not tensor.is_floating_point():
-                if least < 0 or tensor.sum() > _LARGEST * len(tensor):
-                    return f"its {inner} holds counts from {least:g} to {most:g}"
-            elif max(-least, most) > limit:
-                return f"its {inner} holds {max(least, most, key=abs):g}"
-        return _training_flaw(reply.meta) if self._kind == TRAIN else None
+    def _training_flaw(self, reply: Message) -> str | None:
+        singles = reply.get(WEIGHTS).keys()
+        sent = singles | reply.get(f"{TERMS}/{WEIGHTS}").keys()
+        if odd := (sent | self._roles.frozen.keys()) ^ self._roles.shapes.keys():
+            return f"its weights and the model's differ in {min(odd)}"
+        hidden = {"images": 1, "share": 0} if singles else {}
+        for key, least in (hidden if self._hides else {"images": 1, "steps": 1, "loss": -_LARGEST}).items():
+            if not isinstance(value := reply.meta.get(key), int | float) or not least <= value <= _LARGEST:
+                return f"its {key} is {value!r}"
+        losses: Any = reply.meta.get("first_losses", [])
+        is_list = isinstance(losses, list) and all(isinstance(each, float) for each in losses)
+        return None if is_list else f"its first_losses is {losses!r}"
 
 
-def _training_flaw(meta: dict[str, Any]) -> str | None:
-    for key in ("images", "steps", "loss"):
-        value = meta.get(key)
-        if not isinstance(value, int | float) or not (-_LARGEST_TERM if key == "loss" else 1) <= value <= _LARGEST:
-            return f"its {key} is {value!r}"
-    losses = meta.get("first_losses")
-    is_list = isinstance(losses, list) and all(isinstance(each, float) for each in losses)
-    return None if is_list else f"its first_losses is {losses!r}"
+def _value_flaw(tensors: dict[str, Tensor]) -> str | None:
+    for name, words, lowest in ((_SHARE, "weight in the mean", 0), (_STEPS, "steps", 1), (_VARIANCE, "variance", 0)):
+        if name in tensors and not lowest <= float(tensors[name].sum()) <= _LARGEST:
+            return f"its {words} is {float(tensors[name].sum()):g}"
+    share = float(tensors[_SHARE].sum()) if _SHARE in tensors else 1
+    for name, tensor in tensors.items():
+        inner, (least, most) = name.removeprefix(f"{TERMS}/"), _extremes(tensor)
+        if not np.isfinite([least, most]).all():
+            return f"its {inner} holds NaN or infinity"
+        if inner in (f"{SUMMARY}/confusion", f"{SUMMARY}/histograms") and not 0 <= least <= most <= _LARGEST / 100:
+            return f"its {inner} holds counts from {least:g} to {most:g}"
+        if max(-least, most) > (_LARGEST * max(share, 1) if inner.startswith(f"{WEIGHTS}/") else _LARGEST_TERM):
+            return f"its {inner} holds {max(least, most, key=abs):g}"
+    return None
+
+
+def _lack_of_images(reply: Message) -> str | None:
+    confusion = reply.tensors.get(f"{TERMS}/{SUMMARY}/confusion")
+    return "it has scored no image" if confusion is not None and confusion.sum() < 1 else None
 
 
 def _meta_flaw(reply: Message) -> str | None:
@@ -119,8 +161,13 @@ def _extremes(tensor: Tensor) -> tuple[float, float]:
     return (float(tensor.min()), float(tensor.max())) if tensor.numel() else (0, 0)
 
 
-def _needed_terms(kind: str, classes: int) -> dict[str, tuple[int, ...]]:
-    if kind == VALIDATE:
-        empty = Summary.of(np.zeros((0, classes)), [])
-        return {f"{TERMS}/{SUMMARY}/{name}": array.shape for name, array in vars(empty).items()}
-    return {_SHARE: ()} if kind == TRAIN else {}
+def _needed_terms(exchange: str, expected: Expected) -> dict[str, tuple[int, ...] | None]:
+    """With their shapes, where those are known."""
+    if kind_of(exchange) == TRAIN:
+        return {_SHARE: (), _STEPS: ()} | ({} if expected.privacy.private else {f"{TERMS}/{TRAINING}/loss": ()})
+    if kind_of(exchange) != VALIDATE:
+        return {}
+    if expected.privacy.private:
+        return {f"{TERMS}/{NOISED}/{exchange}": None, _VARIANCE: ()}
+    empty = Summary.of(np.zeros((0, expected.classes)), [])
+    return {f"{TERMS}/{SUMMARY}/{name}": array.shape for name, array in vars(empty).items()}

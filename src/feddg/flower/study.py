@@ -25,9 +25,13 @@ class Study(Options):
     experiment: str
     # Dotted keys, as after -S.
     settings: dict[str, Any] = {}
-    # The rest concerns the server alone. Sites to leave out in turn: all of them by default, or none.
+    # The rest concerns the server alone. Sites to leave out in turn: see `folds` for the default.
     held_out: tuple[str, ...] | None = None
     final: bool = True
+    # Also train each site alone, and score its model at the sites that are left out.
+    controls: bool = False
+    # Ask the sites for the sums from which a model flags unfamiliar images.
+    flag_unfamiliar: bool = False
     seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
     # The fewest replies that a round may go on with. By default it needs all.
     quorum: int | None = Field(None, ge=1)
@@ -56,7 +60,18 @@ class Study(Options):
             raise FedDGError("split.kind must be random over Flower")
         for site in self.held_out or ():
             lookup(dict.fromkeys(self.sites), site, "site")
+        if settings.privacy.private and self.held_out:
+            raise FedDGError(
+                "a held-out site's scores would leave it without noise: privacy.epsilon needs held_out: []"
+            )
+        if settings.privacy.masking and len(self.sites) - bool(self.held_out) < 2:
+            raise FedDGError("privacy.masking needs two sites in a sum: add a site, or set held_out: [] in the study")
         return settings
+
+    def folds(self, settings: Settings) -> list[str]:
+        """By default every site, unless sites hide their replies: the sums with and without one would show it."""
+        default = [] if settings.privacy.hides else sorted(self.sites)
+        return default if self.held_out is None else list(dict.fromkeys(self.held_out))
 
     def terms(self, settings: Settings) -> dict[str, Any]:
         """All that must be equal everywhere, by a name that a message can give."""

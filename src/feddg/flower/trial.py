@@ -11,10 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from feddg.cores import usable_cores
 from feddg.data.columns import ColumnNames
 from feddg.data.sources import open_data
 from feddg.errors import FedDGError, exit_on_error
+from feddg.files import write_file
 from feddg.flower.credentials import site_folder, write_folders
 from feddg.flower.launch import free_port, listening
 from feddg.flower.node import stay_connected
@@ -26,6 +29,8 @@ from feddg.flower.trust import foreign
 from feddg.message import Message
 from feddg.options import validated
 from feddg.pipeline.publish import check_output
+from feddg.privacy.masks import public_key
+from feddg.privacy.policy import POLICY
 
 _LOG = ".work/site.log"
 
@@ -42,6 +47,11 @@ def try_on_loopback(data: Path, out: Path, choices: dict[str, Any], columns: Col
     write_folders(fresh, study)
     shutil.copytree(fresh, folder, dirs_exist_ok=True)
     shutil.rmtree(fresh)
+    if study.resolved().privacy.masking:
+        # One owner holds all the sites here, so there is nobody to hide from.
+        rules = {"peers": {site: public_key(site_folder(folder, site)) for site in study.sites}, "regroup": "always"}
+        for site in study.sites:
+            write_file(site_folder(folder, site) / POLICY, yaml.safe_dump(rules))
     for site in study.sites:
         # What was passed over belongs to no site, so the first one reports it.
         remarks = opened.listing.remarks if site == study.sites[0] else []

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Metadata, RecordDict
 from flwr.app import Message as FlowerMessage
@@ -38,7 +39,10 @@ class Packed:
 def pack(message: Message, metadata: Metadata) -> Packed:
     content = tensor_bytes(message.tensors)
     tensors = Array(dtype="uint8", shape=(len(content),), stype="safetensors", data=content)
-    records = {"tensors": ArrayRecord({"all": tensors}), "meta": ConfigRecord({"json": json.dumps(message.meta)})}
+    records: dict[str, Any] = {
+        "tensors": ArrayRecord({"all": tensors}),
+        "meta": ConfigRecord({"json": json.dumps(message.meta)}),
+    }
     whole = make_message(metadata, RecordDict(records))
     with no_object_id_recompute():
         # Flower offers no setter, and does the same.
