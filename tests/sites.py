@@ -22,6 +22,7 @@ from feddg.models.base import Backbone
 from feddg.params import nested
 from feddg.privacy.guard import Guard, is_opening
 from feddg.privacy.masks import public_key
+from feddg.privacy.noise import Noised
 from feddg.privacy.policy import POLICY
 from feddg.privacy.summing import masked_exchange
 
@@ -62,7 +63,7 @@ class Sites:
         return Guard.of_site(self.folder / name, name, self.training, ["fedavg"], fedavg(), self.run)
 
     def compute(self, name):
-        (reply := Message()).put_terms("weights", self.terms[name])
+        (reply := Noised() if self.training.privacy.private else Message()).put_terms("weights", self.terms[name])
         return Message(), reply
 
     def answer(self, name, message):

@@ -167,6 +167,12 @@ def test_a_site_that_is_killed_neither_forgets_nor_pays_twice(owner, step, charg
     assert spent(tmp_path / "a").startswith("1 ")
 
 
+def test_a_plain_reply_cannot_leave_under_the_name_of_a_noised_one(tmp_path):
+    plain = Message({"sum/familiarity/mean": torch.ones(3)})
+    with pytest.raises(FedDGError, match="has no noise"):
+        budgeted(tmp_path, 1).guard("a").respond(question(), lambda: (Message(), plain), 9)
+
+
 def test_nothing_leaves_without_the_journal(tmp_path):
     sites = budgeted(tmp_path, 1)
     (tmp_path / "a" / JOURNAL).write_bytes(b"not a database" * 100)

@@ -38,7 +38,7 @@ from feddg.models.inference import predict_logits
 from feddg.privacy.accounting import make_plan
 from feddg.privacy.claims import check_covered
 from feddg.privacy.dp_sgd import PrivateGradient, check_model
-from feddg.privacy.noise import secret_stream
+from feddg.privacy.noise import Noised, secret_stream
 from feddg.privacy.sums import bounded_sum, units_of, validation_rows
 from feddg.progress import count_work
 from feddg.scores import Summary
@@ -304,6 +304,7 @@ class PrivateClient(LocalClient):
             raise FedDGError("privacy.epsilon does not cover a backbone whose buffers change as it reads images")
         self._keep_optimizer()
         # A site's image count is private too. A larger site's steps are longer instead.
+        self.reply = Noised()
         self._send_weights(1, steps=steps)
 
     def _release(self, left: Tensor, right: Tensor, images: Examples) -> None:
@@ -315,7 +316,7 @@ class PrivateClient(LocalClient):
 
     def _reply_with_release(self) -> None:
         """The last release is the whole reply, whatever else a method has put there."""
-        self.reply = Message()
+        self.reply = Noised()
         self.reply.put_terms(NOISED, self._released)
 
 

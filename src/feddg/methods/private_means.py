@@ -84,7 +84,7 @@ class PrivateMeans(Method):
         if exchange == CENTRE:
             client.release(ones, features)
             return
-        rest = without(client.message.tensors[CENTRE].cpu(), features)
+        rest = without(client.message.tensors[CENTRE].cpu().reshape(features.shape[1]), features)
         if exchange == SPREAD:
             client.release(normalize(rest), normalize(rest))
         else:

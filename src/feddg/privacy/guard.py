@@ -19,6 +19,7 @@ from feddg.privacy import audit
 from feddg.privacy.accounting import Plan, RunSettings, epsilon_of, make_plan, merged
 from feddg.privacy.journal import Charges, Mask, transaction
 from feddg.privacy.masks import Keys, masked, private_key, public_of
+from feddg.privacy.noise import Noised
 from feddg.privacy.options import PrivacyOptions
 from feddg.privacy.policy import Policy, read_policy
 from feddg.privacy.summing import MASKED, Attempt, Receipt, is_opening
@@ -153,6 +154,8 @@ class Guard:
             else:
                 self._check_budget(journal.charges())
                 state, reply = compute()
+                if not isinstance(reply, Noised):
+                    raise FedDGError("privacy.epsilon is set, and it was asked for a reply that has no noise")
                 journal.charge(self.run, self.privacy.unit, merged(self.plan.values()))
                 journal.store(exchange, saved(state), saved(reply))
             self.policy.check_kinds(audit.kinds_of(reply))

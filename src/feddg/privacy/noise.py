@@ -8,6 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feddg.message import Message
+
+
+class Noised(Message):
+    """A reply in which all that depends on images has its noise. In a private run, the guard lets no other out."""
+
 
 def secret_key() -> bytes:
     return os.urandom(32)
