@@ -137,7 +137,7 @@ recipes:
     local_steps: 8
     batch_size: 16
     select_by: balanced_accuracy
-    optimizer: {name: sgd, lr: 0.01, schedule: cosine, final_lr: 0.0005}
+    optimizer: {name: sgd, lr: 0.01, schedule: cosine, final_lr: 0.0005, warmup_rounds: 1}
     split: {validation: 0.2}
 
 experiments:
@@ -155,6 +155,15 @@ experiments:
   lora_mcsad_siglip2: {recipe: lora, components: [csa, supcon, cdrm]}
   small_fedavg: {recipe: small, components: [shift]}
   small_mcsad: {recipe: small, components: [shift, csa, supcon, cdrm]}
+  private_siglip2: {recipe: encoder, aggregator: private_means, privacy: {epsilon: 2}, options: {probe: {names: false}}}
+  private_sgd_siglip2:
+    recipe: encoder
+    privacy: {epsilon: 2, sampling: 0.5}
+    options: {probe: {names: false}}
+    rounds: 10
+    local_steps: 4
+    batch_size: 128
+    optimizer: {lr: 3, weight_decay: 0}
   student_siglip2: {recipe: mcsad, components: [teacher], freeze_batch_norm: true}
 
   # MCSAD's Tables 1 to 3
@@ -166,6 +175,7 @@ experiments:
   stablefdg: {recipe: mcsad, components: [stablefdg]}
   copa: {recipe: mcsad, components: [copa]}
   deepall: {recipe: mcsad, clients: {pooled: true}}
+  local_only: {recipe: mcsad, clients: {alone: true}}
   central_mixstyle: {recipe: mcsad, components: [mixstyle], clients: {pooled: true}}
   central_efdmix: {recipe: mcsad, components: [efdmix], clients: {pooled: true}, benchmarks: [pacs]}
   central_dsu: {recipe: mcsad, components: [dsu], clients: {pooled: true}, benchmarks: [pacs]}
@@ -250,6 +260,9 @@ experiments:
     {recipe: released_ccnet, options: {ccnet: {heads: 1}}, optimizer: {lr: 0.000002}, benchmarks: [pacs]}
   ccnet_2heads_released:
     {recipe: released_ccnet, options: {ccnet: {heads: 2}}, optimizer: {lr: 0.000002}, benchmarks: [pacs]}
+
+# What `feddg run` chooses among without --experiment, in this order, as far as its budget goes (docs/encoders.md).
+families: [frozen_siglip2, zero_shot_siglip2, small_fedavg, frozen_joined, lora_siglip2, small_mcsad]
 
 # Tables besides the papers' ten.
 tables:

@@ -8,6 +8,8 @@ import typer
 
 from benchmarks import scaling
 from benchmarks.busy import busy_machine
+from benchmarks.encode import compare_encoders
+from benchmarks.federation import flower_round
 from benchmarks.measure import Figures
 from benchmarks.parts import compare_parts
 from benchmarks.rounds import compare_convolutions, compare_rounds
@@ -16,14 +18,14 @@ from feddg.files import read_json, scratch_folder, work_directory, write_json
 from feddg.params import lookup
 from stages.common import REPORTS, start
 
-_COMPARISONS = ("fedavg_round", "mcsad_round", "winograd", "parts")
+_COMPARISONS = ("fedavg_round", "mcsad_round", "winograd", "parts", "encode")
 _SCALING = {
     "start_up": scaling.start_up,
     "ingest": scaling.ingest_images,
     "clients": scaling.many_clients,
     "checkpoint": scaling.checkpoint_size,
     "busy": busy_machine,
-    "flower": scaling.flower_round,
+    "flower": flower_round,
     "grid": scaling.grid_workers,
 }
 _NAMES = dict.fromkeys([*_COMPARISONS, *_SCALING])
@@ -56,6 +58,8 @@ def _compare(
     """Our side runs in each precision, against one fp32 baseline."""
     if name == "winograd":
         return {name: {select_device("fp32"): compare_convolutions(per_class, repeats, scratch)}}
+    if name == "encode":
+        return {name: compare_encoders(devices, repeats, scratch)}
     if name == "parts":
         return compare_parts(devices, repeats, scratch)
     return {name: compare_rounds(name.removesuffix("_round"), devices, per_class, repeats, scratch)}

@@ -10,13 +10,11 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-import feddg
 from benchmarks.data import pacs_slice
 from benchmarks.measure import Figures, Process, seconds_of
 from benchmarks.rounds import train
 from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
-from feddg.evaluation.records import read_records
 
 
 def start_up(scratch: Path) -> Figures:
@@ -74,19 +72,6 @@ def checkpoint_size(scratch: Path) -> Figures:
         return max(sizes) / 1e9
 
     return {"peak_gb": peak(True), "peak_gb_without_momentum": peak(False)}
-
-
-def flower_round(scratch: Path) -> Figures:
-    """Two sites and the server on loopback, ResNet-18 at 64 px, one step a round: nearly all of it is overhead."""
-    data, settings = pacs_slice(scratch / "images", 5), {"image_size": 64, "rounds": 3, "local_steps": 1}
-    feddg.run(data, scratch / "in_process", experiment="fedavg", settings=settings, held_out="photo")
-    flags = [f"-S{key}={value}" for key, value in settings.items()]
-    _feddg("flower", "try", data, "--out", scratch / "flower", "--experiment", "fedavg", "--held-out", "photo", *flags)
-    seconds = {
-        f"{way}_seconds": median(point["seconds"] for point in read_records(scratch / way / "records")[0]["curve"])
-        for way in ("in_process", "flower")
-    }
-    return seconds | {"overhead_seconds": seconds["flower_seconds"] - seconds["in_process_seconds"]}
 
 
 def grid_workers(scratch: Path) -> Figures:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from feddg.methods.base import Client, Method, Pass, Round, Server
     from feddg.models.base import Backbone, BlockBackbone
     from feddg.options import Options
+    from feddg.pipeline.adapt import adapt
     from feddg.pipeline.conformance import check_method
     from feddg.pipeline.predict import load_bundle
     from feddg.pipeline.run import run
@@ -27,6 +28,7 @@ __all__ = [
     "Pass",
     "Round",
     "Server",
+    "adapt",
     "check_method",
     "load_bundle",
     "run",
@@ -39,6 +41,7 @@ _HOMES = {
     **dict.fromkeys(["Client", "Method", "Pass", "Round", "Server"], "methods.base"),
     **dict.fromkeys(["Backbone", "BlockBackbone"], "models.base"),
     "Options": "options",
+    "adapt": "pipeline.adapt",
     "check_method": "pipeline.conformance",
     "load_bundle": "pipeline.predict",
     "run": "pipeline.run",

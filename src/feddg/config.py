@@ -19,6 +19,7 @@ from feddg.params import Layer, merged
 from feddg.parts.cache import frozen_weights
 from feddg.parts.options import PartsOptions
 from feddg.plugins import find_plugin
+from feddg.privacy.claims import check_privacy, privacy_notes
 
 
 class Settings(Training):
@@ -79,7 +80,8 @@ class Settings(Training):
 
         for name in (self.aggregator, *self.components):
             add(name)
-        if self.is_balanced and found[self.aggregator].trains:
+        # The counts that it uses would be outside a private run's guarantee.
+        if self.is_balanced and found[self.aggregator].trains and not self.privacy.private:
             add("balanced")
         return found
 
@@ -113,7 +115,8 @@ class Settings(Training):
     def notes(self) -> list[str]:
         frozen = self.encoder or self.parts
         notes = [*self.backbone_type.notes(self.backbone_options), *(frozen.notes() if frozen else [])]
-        return list(dict.fromkeys(notes + [note for method in self.make_methods() for note in method.notes()]))
+        notes += [note for method in self.make_methods() for note in method.notes()]
+        return list(dict.fromkeys(notes + privacy_notes(self, self.method_types)))
 
     def _options(self, name: str, kind: type[Options]) -> Any:
         options: Any = validated(kind, self.options.get(name, {}), f"options.{name}")
@@ -134,18 +137,20 @@ def resolve(layers: Sequence[Layer]) -> Settings:
     if backbone.image_size is not None and layers[-1].get("image_size", backbone.image_size) != backbone.image_size:
         raise FedDGError(f"image_size cannot be set for the backbone {settings.backbone}, whose input is fixed")
     needs_parts = backbone.regions or any(kind.regions for kind in settings.method_types.values())
-    needs_encoder = any(getattr(kind, "reads_encoder", False) for kind in settings.plugin_types.values())
+    needs_encoder = any(kind.reads_encoder for kind in settings.plugin_types.values())
     settings = settings.model_copy(
         update={
             "encoder": (settings.encoder or EncoderOptions()) if needs_encoder else None,
             "image_size": settings.image_size if backbone.image_size is None else backbone.image_size,
             "parts": (settings.parts or validated(PartsOptions, {})) if needs_parts else None,
             "options": settings.plugin_options(),
+            "split": settings.split.model_copy(update={"independent": True} if settings.privacy.private else {}),
         }
     )
     _check_composition(settings)
     _check_parts(settings)
     _check_encoder(settings)
+    check_privacy(settings, settings.method_types)
     return settings
 
 

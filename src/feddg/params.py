@@ -68,6 +68,8 @@ class Params(Options):
     datasets: dict[str, OwnData] = {}
     recipes: dict[str, Layer]
     experiments: dict[str, Layer]
+    # The experiments that `feddg run` chooses among, in the order that it tries them.
+    families: tuple[str, ...] = ()
     tables: dict[str, Table] = {}
 
     def sliced(self, profile: str | None = None, **only: Sequence[Any] | None) -> "Params":

@@ -1,12 +1,14 @@
 """The commands that train."""
 
 import sys
+import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from feddg.cli.columns import DomainColumn, GroupColumn, GroupPattern, LabelColumn, PathColumn, named_columns
 from feddg.cli.common import Assignments, Data, DeviceName, Skip
 
 
@@ -14,7 +16,7 @@ def run(
     data: Data,
     out: Annotated[Path, Option(help="The folder for results, the report and the models.")],
     experiment: Annotated[
-        str | None, Option(help="A name from params.yaml. By default mcsad with a GPU, frozen_dinov2 without.")
+        str | None, Option(help="A name from params.yaml. By default the source sites choose among several.")
     ] = None,
     held_out: Annotated[list[str] | None, Option(help="Leave out only this domain. Repeatable.")] = None,
     assignments: Assignments = None,
@@ -24,6 +26,23 @@ def run(
     ] = None,
     name: Annotated[str | None, Option(help="A name for this variant in the tables.")] = None,
     params: Annotated[Path | None, Option(help="A params.yaml in place of the built-in one.")] = None,
+    budget: Annotated[
+        float | None, Option(help="Minutes of two cores for choosing. By default 20 for each 1,500 images.")
+    ] = None,
+    controls: Annotated[
+        bool | None,
+        Option(
+            "--controls/--no-controls",
+            help="Also train each site alone and the sources pooled, and estimate the gain of `adapt`. "
+            "The default without --held-out, and for a model in closed form.",
+        ),
+    ] = None,
+    images: Annotated[bool, Option("--images/--no-images", help="Show some held-out images in the report.")] = True,
+    path_column: PathColumn = None,
+    domain_column: DomainColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    group_pattern: GroupPattern = None,
     skip_unreadable: Skip = False,
     device: DeviceName = None,
 ) -> None:
@@ -45,6 +64,10 @@ def run(
         name=name,
         params=params,
         skip_unreadable=skip_unreadable,
+        columns=named_columns(path_column, domain_column, label_column, group_column, group_pattern),
+        budget=budget,
+        controls=controls,
+        images=images,
     )
     _print_summary(records)
     typer.echo(f"\nReport: {out / 'index.html'}")
@@ -85,10 +108,13 @@ def grid(
 
 
 def _print_summary(records: list[dict[str, Any]]) -> None:
+    from feddg.reporting.answer import answer
     from feddg.reporting.formats import plain_text
     from feddg.reporting.series import group_records
     from feddg.reporting.tables import summary_tables
 
+    for paragraph in answer(records, notes=False):
+        typer.echo(textwrap.fill(paragraph, 110) + "\n")
     typer.echo("\n\n".join(map(plain_text, summary_tables(group_records(records, {})))))
 
 

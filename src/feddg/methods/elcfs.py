@@ -48,6 +48,7 @@ class ELCFS(Method):
     reads_pixels = True
     federated_only = True
     single_replies = ()
+    shows = "the low amplitude spectra of single images"
 
     def notes(self) -> list[str]:
         return ["ELCFS is adapted from segmentation, without its boundary loss; it shares every image's amplitudes"]

@@ -29,6 +29,7 @@ class GA(FedAvg):
     options_type = GAOptions
     federated_only = True
     single_replies = (VALIDATION,)
+    shows = "its validation counts, and lets the server set its weight in the mean"
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)

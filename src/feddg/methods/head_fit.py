@@ -1,7 +1,7 @@
 """Fits a class-weighted ridge head to cached features, in three exchanges whose replies are all sums."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class HeadFitOptions(Options):
 class HeadFit(Method):
     """For a method whose schedule holds `EXCHANGES`."""
 
-    options_type: type[Options] = HeadFitOptions  # type: ignore[misc]
+    options_type: ClassVar[type[Options]] = HeadFitOptions
 
     def features(self, client: Client, batch: Batch) -> Tensor:
         """[B, views, D]."""

@@ -15,6 +15,7 @@ class Heads(Method):
 
     backbone = BlockBackbone
     single_replies = ("weights/head.",)
+    shows = "its classifier head"
 
     def __init__(self, options: object) -> None:
         super().__init__(options)

@@ -17,6 +17,7 @@ class Styles(Method):
     backbone = BlockBackbone
     federated_only = True
     single_replies = ()
+    shows = "the mean and spread of its feature styles"
 
     def __init__(self, options: object) -> None:
         super().__init__(options)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from feddg.pipeline.budget import minutes_of
+from feddg.pipeline.controls import control_jobs
 from feddg.pipeline.grid import fill_grid
 from feddg.pipeline.job import Finished, Job
 from feddg.pipeline.workers import Workers
@@ -95,7 +96,9 @@ def _within(families: Mapping[str, Job], minutes: float) -> list[str]:
     names: list[str] = []
     jobs: list[Job] = []
     for name, whole in families.items():
-        more = [whole, *_distinct({fold: _trials(whole, fold) for fold in (None, *whole.split)}).values()]
+        trials = _distinct({fold: _trials(whole, fold) for fold in (None, *whole.split)})
+        controls = _distinct({fold: control_jobs(_on(whole, fold)) for fold in whole.split})
+        more = [whole, *trials.values(), *controls.values()]
         if not names or minutes_of([*jobs, *more]) <= minutes:
             names, jobs = [*names, name], [*jobs, *more]
     return names

@@ -15,6 +15,7 @@ from feddg.encoders.features import Features
 from feddg.models.base import Backbone
 from feddg.parts.cache import PartsCache
 from feddg.parts.options import IMAGE_SIZE
+from feddg.privacy.claims import require_groups
 
 
 def image_sizes(settings: Settings) -> set[tuple[int, bool]]:
@@ -32,6 +33,7 @@ def open_cache(settings: Settings, device: Device, work: Path) -> Features | Par
 
 class Inputs:
     def __init__(self, dataset: Dataset, settings: Settings, device: Device, work: Path) -> None:
+        require_groups(settings.privacy, dataset.items)
         self.dataset = dataset
         self.device = device
         self._pixels_at = partial(dataset.pixels, keep_aspect=settings.keep_aspect)

@@ -1,8 +1,10 @@
 """One experiment on one data set, without DVC: estimates, a report, and models to ship."""
 
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +15,31 @@ from feddg.data.dataset import MANIFEST, Dataset
 from feddg.data.ingest import ingest
 from feddg.data.sources import BUILT_IN, open_data
 from feddg.data.split import make_split
-from feddg.device import select_device, usable_cards
+from feddg.device import select_device
 from feddg.errors import FedDGError
 from feddg.evaluation.records import Record
-from feddg.files import scratch_folder, work_directory
+from feddg.files import digest, scratch_folder, work_directory
 from feddg.params import lookup, nested, read_params
+from feddg.pipeline.choose import Fold
+from feddg.pipeline.controls import with_controls
 from feddg.pipeline.cost import work_left
+from feddg.pipeline.default import (
+    AUTO,
+    as_one_experiment,
+    choose_families,
+    experiments_to_try,
+    family_settings,
+    for_uneven_classes,
+    left_out_runs,
+    single_default,
+)
+from feddg.pipeline.gains import with_gains
 from feddg.pipeline.grid import fill_grid
 from feddg.pipeline.inputs import image_sizes
 from feddg.pipeline.job import Job
 from feddg.pipeline.publish import check_output, publish
 from feddg.pipeline.workers import Workers, own_workers
 from feddg.progress import say
-
-
-def default_experiment() -> str:
-    return "mcsad" if usable_cards() else "frozen_dinov2"
 
 
 def run(
@@ -43,64 +54,98 @@ def run(
     name: str | None = None,
     params: str | Path | None = None,
     skip_unreadable: bool = False,
+    columns: Mapping[str, str | None] | None = None,
+    budget: float | None = None,
+    controls: bool | None = None,
+    images: bool = True,
 ) -> list[Record]:
     """Leave each domain out in turn, or those in `held_out`, and return a record of each run.
 
-    `settings` maps dotted keys to values. `final` also trains on all domains, which is the default
-    without `held_out`. `name` labels the runs in place of the experiment's name.
+    Without `experiment` it chooses a family for each fold, within `budget` minutes. `settings` maps dotted keys to
+    values. `final` also trains on all domains, which is the default without `held_out`. `name` labels the runs in
+    place of the experiment's name.
     """
-    data, out, experiment = Path(data), Path(out), experiment or default_experiment()
+    data, out = Path(data), Path(out)
     held_out = [held_out] if isinstance(held_out, str) else list(dict.fromkeys(held_out))
     final = not held_out if final is None else final
     presets, changes = read_params(Path(params) if params else None), nested(settings or {})
+    to_try = experiments_to_try(presets, experiment, changes)
 
-    def settings_for(dataset: str) -> Settings:
-        return resolve([*presets.layers(experiment, dataset, None), changes])
+    def settings_for(dataset: str, own: Dataset | None = None) -> dict[str, Settings]:
+        if to_try:
+            return {each: family_settings(presets.layers(each, dataset, None), changes) for each in to_try}
+        layers = [*presets.layers(only := experiment or single_default(), dataset, None), changes]
+        return {only: resolve(for_uneven_classes(layers, own) if own else layers)}
 
     # Mistakes show before any image is read.
-    expected = settings_for(str(data) if str(data) in BUILT_IN else "")
+    expected, *_ = settings_for(str(data) if str(data) in BUILT_IN else "").values()
     select_device(expected.precision)
     if not seeds or min(seeds) < 0:
         raise FedDGError("give one seed or more, none of them negative")
+    if budget is not None and not (to_try and 0 <= budget < math.inf):
+        raise FedDGError("a budget is a number of minutes, 0 or more, for choosing: it does not go with an experiment")
     check_output(out, data if data.exists() else None)
     work = work_directory(out / ".work")
-    opened = open_data(data, work, published_split=expected.split.kind == "published")
-    resolved = settings_for(opened.name if opened.built_in else "")
-    domains = held_out or sorted({found.domain for found in opened.listing.images})
+    opened = open_data(data, work, published_split=expected.split.kind == "published", columns=columns)
+    built_in = opened.name if opened.built_in else ""
+    sizes = {size for each in settings_for(built_in).values() for size in image_sizes(each)}
     for domain in held_out:
         lookup(dict.fromkeys(sorted({found.domain for found in opened.listing.images})), domain, "domain")
     _remove_unlocked_stores(work)
     with scratch_folder(work) as scratch, own_workers() as workers:
-        folder = scratch / "images"
-        dataset = ingest(opened.name, opened.listing, image_sizes(resolved), folder, skip_unreadable=skip_unreadable)
+        dataset = ingest(opened.name, opened.listing, sizes, scratch / "images", skip_unreadable=skip_unreadable)
         if empty := next((domain for domain in held_out if domain not in dataset.domains), None):
             raise FedDGError(f"{empty} cannot be held out: none of its images can be read")
         check_runnable(dataset)
-        whole = Job(name or experiment, resolved, dataset, make_split(dataset, resolved.split), None, seeds[0], True)
-        jobs = [
-            replace(whole, held_out=domain, seed=seed, keep_weights=keeps)
-            for domain in domains
-            if domain in dataset.domains
-            for seed in dict.fromkeys(seeds)
-            for keeps in [resolved.keeps_model(first_seed=seed == seeds[0], by_default=True)]
-        ] + [whole] * final
-        _announce(jobs, dataset, work, workers)
+        counts = f"{len(dataset.items):,} images of {len(dataset.classes)} classes"
+        say(f"{dataset.name}: {counts} in {len(dataset.domains)} domains.")
+        families = {
+            each: Job(each, own, dataset, make_split(dataset, own.split), None, seeds[0], True, draws=images)
+            for each, own in settings_for(built_in, None if built_in else dataset).items()
+        }
+        whole, folds = next(iter(families.values())), [*(held_out or dataset.domains), *[None] * final]
+        choices, fits = choose_families(families, folds, budget, work, workers) if to_try else ({}, [])
+        named = replace(whole, experiment=name or whole.experiment)
+        chosen = {fold: families[choices[fold].best.experiment] if choices else named for fold in folds}
+        jobs = [job for fold, family in chosen.items() for job in _jobs(family, fold, seeds)]
+        _announce(jobs, work, workers)
         runs = fill_grid(jobs, work, workers)
-        published = opened.built_in and opened.name in BENCHMARKS
-        return publish(out, resolved, runs, whole.store(work).key, published=published)
+        if (not held_out or not any(map(_takes_steps, jobs))) if controls is None else controls:
+            runs = with_gains(jobs, with_controls(jobs, runs, work, workers), work, workers)
+        if choices:
+            runs = as_one_experiment(name or AUTO, families, choices, runs)
+        study = digest([job.store(work).key for job in families.values()], runs[0].result["setting"])
+        published = built_in in BENCHMARKS
+        return publish(out, whole.settings, runs, study, published=published, images=images, others=left_out_runs(fits))
 
 
-def _announce(jobs: Sequence[Job], dataset: Dataset, work: Path, workers: Workers) -> None:
-    settings, left = jobs[0].settings, [each for job in jobs if (each := work_left(job, work))]
-    estimates, hardware = sum(job.held_out is not None for job in jobs), select_device(settings.precision).describe()
-    sizes = f"{len(dataset.items):,} images of {len(dataset.classes)} classes in {len(dataset.domains)} domains"
-    runs = f"{estimates} with a domain left out" + " and 1 on all domains" * (estimates < len(jobs))
-    model = f"{settings.backbone} at {settings.image_size} px" if settings.image_size else "a head on frozen features"
-    steps = settings.method_types[settings.aggregator].trains
-    amount = f"{settings.rounds} rounds each, about {sum(left):,.0f} images through it" if steps else "in closed form"
+def _jobs(whole: Job, fold: Fold, seeds: Sequence[int]) -> list[Job]:
+    keeps = partial(whole.settings.keeps_model, by_default=True)
+    folds = [
+        replace(whole, held_out=fold, seed=seed, keep_weights=keeps(first_seed=seed == seeds[0]))
+        for seed in dict.fromkeys(seeds)
+    ]
+    return [whole] if fold is None else folds
+
+
+def _takes_steps(job: Job) -> bool:
+    return job.settings.method_types[job.settings.aggregator].trains
+
+
+def _announce(jobs: Sequence[Job], work: Path, workers: Workers) -> None:
+    for experiment in dict.fromkeys(job.experiment for job in jobs):
+        own = [job for job in jobs if job.experiment == experiment]
+        settings, left = own[0].settings, [each for job in own if (each := work_left(job, work))]
+        estimates = sum(job.held_out is not None for job in own)
+        runs = f"{estimates} with a domain left out" + " and 1 on all domains" * (estimates < len(own))
+        size, steps = settings.image_size, _takes_steps(own[0])
+        model = f"{settings.backbone} at {size} px" if size else f"{settings.backbone} on frozen features"
+        amount = (
+            f"{settings.rounds} rounds each, about {sum(left):,.0f} images through it" if steps else "in closed form"
+        )
+        say(f"Runs of {experiment}: {runs}; {len(own) - len(left)} done already. They train {model}, {amount}.")
+    hardware = select_device(jobs[0].settings.precision).describe()
     cores = f" on {workers.count} cores" * (workers.count > 1)
-    say(f"{jobs[0].experiment} on {dataset.name}: {sizes}.")
-    say(f"Runs: {runs}; {len(jobs) - len(left)} done already. They train {model}, {amount}.")
     say(f"Hardware: {hardware['device']}, {hardware['precision']}{cores}. If it is stopped, the same command resumes.")
 
 
