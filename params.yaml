@@ -133,7 +133,7 @@ recipes:
   small:
     backbone: resnet18_levelled
     image_size: 64
-    rounds: 10
+    rounds: 8
     local_steps: 8
     batch_size: 16
     select_by: balanced_accuracy

@@ -20,7 +20,7 @@ from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 from feddg.pipeline import job
 from feddg.plugins import plugin_names
-from tests.support import ENCODER, TINY, TINY_PARTS, job_for, write_untrained
+from tests.support import ENCODER, TINY, TINY_ENCODER, TINY_PARTS, job_for, write_untrained
 
 FILE = Path(__file__).with_name("reference.json")
 # Of the change in the weights, relative to its length; and of each loss, relative if it is above 1.
@@ -28,6 +28,7 @@ TOLERANCE = 0.01
 _DIRECTIONS = 16
 
 _TINY = TINY | {"optimizer.lr": 0.01}
+_ONE_HEAD = {"shrinks": [10], "pulls": [0], "penalties": [0.01], "scales": [8]}
 _ASCENT = {"options.csa.eta": 100}
 # Lion's step is a sign, which rounding flips, so it is checked on the tiny backbone alone.
 _PARTS = TINY_PARTS | {"parts.regions": "cells", "optimizer.name": "sgd", "optimizer.lr": 1e-4, "clients.share": 0.3}
@@ -43,13 +44,15 @@ _OPTIONS = {
     "scaffold": {"rounds": 3, "clients.share": 0.7},
 }
 _AGGREGATORS = ("csac", "ga", "scaffold")
-_OWN_CASE = ("distill", "fedavg", "heads", "ridge", "styles")
+_OWN_CASE = ("distill", "fedavg", "heads", "ridge", "styles", "weighted_ridge", "ridge_fedavg", "teacher")
+# One has noise that no seed fixes, and one changes no weight.
+_NO_CASE = ("private_means", "zero_shot")
 
 # Case -> experiment, settings
 CASES = {
     name: ("fedavg", _TINY | _OPTIONS.get(name, {}) | role)
     for name in plugin_names("feddg.methods", "METHOD")
-    if name not in _OWN_CASE
+    if name not in _OWN_CASE + _NO_CASE
     for role in [{"aggregator": name} if name in _AGGREGATORS else {"components": [name]}]
 } | {
     "fedavg": ("fedavg", _TINY),
@@ -59,6 +62,12 @@ CASES = {
     "lion": ("fedavg", _TINY | {"optimizer.name": "lion", "optimizer.lr": 1e-3, "rounds": 1}),
     "frozen_batch_norm": ("fedavg", _TINY | {"freeze_batch_norm": True}),
     "ridge": ("frozen_dinov2", TINY_PARTS | {"options.ridge": {"penalties": [0.1], "scales": [8]}}),
+    "weighted_ridge": ("frozen_siglip2", TINY_ENCODER | {"options.weighted_ridge": _ONE_HEAD}),
+    "ridge_fedavg": (
+        "lora_siglip2",
+        TINY_ENCODER | {"options.ridge_fedavg": _ONE_HEAD, "optimizer.name": "sgd", "optimizer.lr": 0.5},
+    ),
+    "teacher": ("student_siglip2", TINY_ENCODER | _TINY | {"options.teacher": _ONE_HEAD}),
     "ccnet": ("fedavg_ccnet", _PARTS),
     "am_ccnet": ("am_ccnet", _PARTS | {"options.am.probability": 1}),
     "distill": ("distill", _PARTS | {"rounds": 1}),
@@ -119,6 +128,7 @@ def update(cases):
     reference = json.loads(FILE.read_text()) if FILE.exists() else {}
     with TemporaryDirectory() as name:
         os.environ["FEDDG_WEIGHTS"], scratch = name, Path(name)
+        os.environ["FEDDG_CACHE"] = name
         write_untrained(scratch, ENCODER)
         dataset = grainy_sites(scratch)
         for case in cases:

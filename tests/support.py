@@ -44,6 +44,7 @@ TINY_PARTS = {
     "precision": "fp32",
     "oracle": False,
 }
+TINY_ENCODER = {"encoder.models": ENCODER, "rounds": 1, "local_steps": 1, "batch_size": 4, "precision": "fp32"}
 PRESETS = read_params()
 
 

@@ -10,7 +10,18 @@ from feddg.federation import runtime
 from feddg.pipeline.conformance import check_job
 from feddg.pipeline.job import WEIGHTS, run_job
 from feddg.plugins import plugin_names
-from tests.support import TINY, TINY_PARTS, job_for, same_bits, settings_for, site_names, timeless, train, write_images
+from tests.support import (
+    TINY,
+    TINY_ENCODER,
+    TINY_PARTS,
+    job_for,
+    same_bits,
+    settings_for,
+    site_names,
+    timeless,
+    train,
+    write_images,
+)
 
 SPECIAL = {
     "distill": ("distill", TINY_PARTS | {"parts.regions": "cells", "rounds": 1}),
@@ -19,15 +30,19 @@ SPECIAL = {
     "csac": ("csac", TINY),
     "scaffold": ("fedavg", TINY | {"aggregator": "scaffold"}),
     "fedavg": ("fedavg", TINY),
+    "weighted_ridge": ("frozen_siglip2", TINY_ENCODER),
+    "ridge_fedavg": ("lora_mcsad_siglip2", TINY_ENCODER),
+    "private_means": ("private_siglip2", TINY_ENCODER),
+    "teacher": ("student_siglip2", TINY_ENCODER | TINY),
 }
-# These two only carry messages for other methods.
-CARRIERS = ("heads", "styles")
+# Two only carry messages for other methods, and one trains nothing.
+CARRIERS = ("heads", "styles", "zero_shot")
 METHODS = {
     name: SPECIAL.get(name, ("fedavg", TINY | {"components": [name]}))
     for name in plugin_names("feddg.methods", "METHOD")
     if name not in CARRIERS
 }
-ON_TINY = [name for name in METHODS if name not in ("distill", "ridge")]
+ON_TINY = [name for name, (_, settings) in METHODS.items() if settings.get("backbone") == "tiny_cnn"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +59,8 @@ def run(name, dataset, work, changes=None, **keywords):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "distill")) for name in METHODS]
 )
-def test_it_is_deterministic_resumes_and_is_blind_to_the_held_out_images(name, dataset, encoder, tmp_path):
+def test_it_is_deterministic_resumes_and_is_blind_to_the_held_out_images(name, dataset, encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("feddg.privacy.noise.secret_key", lambda: bytes(32))
     experiment, base = METHODS[name]
     check_job(job_for(dataset, experiment, base=base), tmp_path)
 
@@ -87,10 +103,11 @@ def two_sources(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ON_TINY, "ridge"])
+@pytest.mark.parametrize("name", [*ON_TINY, "ridge", "weighted_ridge"])
 def test_two_sources_as_a_hundred_skewed_clients(name, two_sources, work):
     clients = {"clients": {"per_domain": 50, "share": 0.05, "label_skew": 0.5, "mixing": 0.2}}
-    size = {"options.ridge": {"penalties": [1], "scales": [8]}} if name == "ridge" else {"image_size": 16}
+    size = {"options.ridge": {"penalties": [1], "scales": [8]}} if name == "ridge" else {}
+    size |= {"image_size": 16} if name in ON_TINY else {}
     result, weights = run(name, two_sources, work, clients | size | {"rounds": 2, "local_steps": 1})
     assert result["clients"] == 100
     assert result["curve"][-1].get("steps", 5) == 5
