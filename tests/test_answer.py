@@ -117,6 +117,12 @@ def test_seeds_that_agree_are_not_certainty(study):
     assert summary(thrice)["95% interval"] == summary(once)["95% interval"]
 
 
+def test_counts_are_means_over_seeds_as_the_scores_are(study):
+    text = said(study({"north": [[4, 0], [0, 96]]}) + study({"north": [[1, 3], [20, 76]]}, seeds=[1]))
+    assert "88.5 of 100 (88.5%) right" in text
+    assert '2.5 of 4 "ill" images, a sensitivity of 62.5%' in text
+
+
 def test_patients_are_counted(study):
     text = said(study({"north": [[30, 10], [0, 40]]}, patients=8))
     assert "By patient (or other group), it got 7 of 8 (87.5%) right" in text

@@ -105,6 +105,15 @@ def over_seeds(estimates: Iterable[Estimate | None]) -> Estimate | None:
     return _within_percent(value, hypot(value - low, spread), hypot(high - value, spread))
 
 
+def rate(seeds: Sequence[Scores], number: int, *, specificity: bool = False) -> Estimate | None:
+    return over_seeds(each.rate(number, specificity=specificity) for each in seeds)
+
+
+def counts(seeds: Sequence[Scores], number: int) -> list[list[float]]:
+    """A class's `Summary.rates`, as means."""
+    return np.mean([each.summary.rates()[number] for each in seeds], axis=0).tolist()
+
+
 def mean_of_independent(estimates: Sequence[Estimate]) -> Estimate | None:
     """The distances to the limits add in squares, each side by itself."""
     if not estimates:

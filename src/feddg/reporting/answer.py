@@ -12,7 +12,7 @@ from feddg.evaluation.intervals import Estimate, Scores
 from feddg.evaluation.records import Record
 from feddg.reporting import controls
 from feddg.reporting.series import counted, is_uneven, run_notes
-from feddg.reporting.statistics import METRIC_NAMES, signed
+from feddg.reporting.statistics import METRIC_NAMES, count_text, signed
 
 _FEW_IMAGES, _FEW_SITES, _MOST_LISTED = 30, 5, 4
 
@@ -24,12 +24,12 @@ def answer(records: Sequence[Record], *, notes: bool = True) -> list[str]:
     """
     if not records:
         return []
-    metric, everywhere = estimates.lead_metric(records), estimates.pooled_by_seed(records)[0]
+    metric, everywhere = estimates.lead_metric(records), estimates.pooled_by_seed(records)
     paragraphs = [
         [*_headline(records, metric), *_against_the_majority(records, everywhere)],
         [*_by_class(records[0]["classes"], everywhere), *_by_group(records)],
         [*_sites(records, metric), *_missing_classes(records)],
-        [*_few_images(records, everywhere), *_seeds(records)],
+        [*_few_images(records, everywhere[0]), *_seeds(records)],
         _federating(records, metric),
         _choice(records),
         _adapting(records, metric),
@@ -47,19 +47,17 @@ def _headline(records: Sequence[Record], metric: str) -> list[str]:
     return [f"{where}, the {METRIC_NAMES[metric]} of {name} was {_percent(mean, '95% interval ')}{over}."]
 
 
-def _against_the_majority(records: Sequence[Record], everywhere: Scores) -> list[str]:
-    summary, classes = everywhere.summary, records[0]["classes"]
-    simple = controls.always_majority(records)
-    usual = estimates.pooled_by_seed(simple)[0].summary
+def _against_the_majority(records: Sequence[Record], seeds: Sequence[Scores]) -> list[str]:
+    classes, simple = records[0]["classes"], controls.always_majority(records)
     said = {classes[controls.majority_class(record, records)] for record in records}
     what = f'"{min(said)}"' if len(said) == 1 else "the sources' commonest class"
     sentences = [
-        f"Of the images it got {_share(summary.confusion.trace(), summary.images)} right, "
-        f"where always saying {what} gets {_share(usual.confusion.trace(), usual.images)}."
+        f"Of the images it got {_right(seeds)} right, "
+        f"where always saying {what} gets {_right(estimates.pooled_by_seed(simple))}."
     ]
     ours, chance = (estimates.across_sites(each, "balanced_accuracy") for each in (records, simple))
     if ours and chance:
-        if is_uneven(summary.totals):
+        if is_uneven(seeds[0].summary.totals):
             sentences.append(
                 "The classes are uneven, so plain accuracy says little: with each class counting equally, "
                 f"it scores {ours.value:.1f}% and that rule {chance.value:.1f}%."
@@ -69,20 +67,20 @@ def _against_the_majority(records: Sequence[Record], everywhere: Scores) -> list
     return sentences
 
 
-def _by_class(classes: Sequence[str], everywhere: Scores) -> list[str]:
-    summary = everywhere.summary
+def _by_class(classes: Sequence[str], seeds: Sequence[Scores]) -> list[str]:
+    summary = seeds[0].summary
     if summary.has_one_class:
         return []
-    found = {number: rate for number in range(len(classes)) if (rate := everywhere.rate(number))}
+    found = {number: rate for number in range(len(classes)) if (rate := estimates.rate(seeds, number))}
     # Of two classes, the rarer is the one that is looked for.
     number = int(summary.totals.argmin()) if len(classes) == 2 else min(found, key=found.__getitem__)
-    (hits, own), (spared, others) = summary.rates()[number].tolist()
-    name, specificity = f'"{classes[number]}"', everywhere.rate(number, specificity=True)
+    (hits, own), (spared, others) = estimates.counts(seeds, number)
+    name, specificity = f'"{classes[number]}"', estimates.rate(seeds, number, specificity=True)
     assert specificity is not None
     start = "It found" if len(classes) == 2 else f"Its weakest class is {name}: it found"
     return [
-        f"{start} {hits:,} of {own:,} {name} images, a sensitivity of {_percent(found[number])}.",
-        f"It wrongly called {others - spared:,} of {others:,} other images {name}, "
+        f"{start} {count_text(hits, own)} {name} images, a sensitivity of {_percent(found[number])}.",
+        f"It wrongly called {count_text(others - spared, others)} other images {name}, "
         f"a specificity of {_percent(specificity)}.",
     ]
 
@@ -90,10 +88,10 @@ def _by_class(classes: Sequence[str], everywhere: Scores) -> list[str]:
 def _by_group(records: Sequence[Record]) -> list[str]:
     if not any(record.get("by_group") for record in records):
         return ["Intervals take images as independent: with several of one patient, they are too narrow."]
-    cases = estimates.pooled_by_seed(estimates.by_group(records))[0]
-    balanced = cases.estimate("balanced_accuracy")
+    cases = estimates.pooled_by_seed(estimates.by_group(records))
+    balanced = estimates.over_seeds(each.estimate("balanced_accuracy") for each in cases)
     return [
-        f"By patient (or other group), it got {_share(cases.summary.confusion.trace(), cases.summary.images)} right"
+        f"By patient (or other group), it got {_right(cases)} right"
         + (f", a balanced accuracy of {_percent(balanced)}." if balanced else "."),
         "All intervals allow for a patient's images being alike.",
     ]
@@ -119,12 +117,12 @@ def _sites(records: Sequence[Record], metric: str) -> list[str]:
 
 def _missing_classes(records: Sequence[Record]) -> list[str]:
     sentences, partial = [], []
-    for site, (record, *_) in estimates.site_runs(records).items():
-        confusion, classes = np.array(record["selected"]["confusion"]), record["classes"]
+    for site, runs in estimates.site_runs(records).items():
+        confusion, classes = np.mean([run["selected"]["confusion"] for run in runs], axis=0), runs[0]["classes"]
         present = confusion.sum(axis=1) > 0
         absent = _listed([f'"{name}"' for name, is_there in zip(classes, present, strict=True) if not is_there], "or")
         if present.sum() == 1:
-            right = f"{confusion.trace():,} of {confusion.sum():,}"
+            right = count_text(confusion.trace(), confusion.sum())
             sentences.append(
                 f"{site} has no {absent} image, so it has no score and is not in the mean: "
                 f'{right} of its "{classes[present.argmax()]}" images were called so.'
@@ -160,7 +158,7 @@ def _seeds(records: Sequence[Record]) -> list[str]:
         return []
     if all(run["selected"] == runs[0]["selected"] for runs in sites for run in runs):
         return [f"All {seeds} seeds gave the same result, which makes it no more certain: they score the same images."]
-    return [f"Scores are means over {seeds} seeds, whose spread is in the intervals; counts are the first seed's."]
+    return [f"Scores and counts are means over {seeds} seeds, whose spread is in the intervals."]
 
 
 def _federating(records: Sequence[Record], metric: str) -> list[str]:
@@ -224,8 +222,9 @@ def _points(difference: estimates.Difference) -> str:
     return f"{value} points ({low} to {high}, {'paired' if difference.paired else 'not paired'})"
 
 
-def _share(hits: int, images: int) -> str:
-    return f"{hits:,} of {images:,} ({100 * hits / images:.1f}%)"
+def _right(seeds: Sequence[Scores]) -> str:
+    hits, images = fmean(each.summary.confusion.trace() for each in seeds), seeds[0].summary.images
+    return f"{count_text(hits, images)} ({100 * hits / images:.1f}%)"
 
 
 def _listed(items: Sequence[str], joint: str = "and") -> str:

@@ -7,12 +7,12 @@ from statistics import fmean
 
 from feddg.evaluation import estimates
 from feddg.evaluation.influence import COUNTED, RANKED
-from feddg.evaluation.intervals import Estimate, Scores
+from feddg.evaluation.intervals import Scores
 from feddg.evaluation.records import Record
 from feddg.reporting import controls
 from feddg.reporting.panels import Cell, Panel, Table
 from feddg.reporting.series import Series
-from feddg.reporting.statistics import MISSING, heading, interval_text, signed
+from feddg.reporting.statistics import MISSING, count_text, heading, interval_text, signed
 
 RULE = (
     "In percent, with 95% intervals, at a site that the model had not seen and the round chosen on source validation."
@@ -190,9 +190,8 @@ def _by_site(records: Sequence[Record], metrics: Sequence[str], whole: str = _AL
 
 
 def _rate(seeds: Sequence[Scores], number: int, specificity: bool) -> str:
-    rate: Estimate | None = estimates.over_seeds(each.rate(number, specificity=specificity) for each in seeds)
-    hits, images = (fmean(each.summary.rates()[number, int(specificity), part] for each in seeds) for part in (0, 1))
-    return f"{interval_text(rate)} {round(hits, 1):,g} of {images:,.0f}" if rate else MISSING
+    rate = estimates.rate(seeds, number, specificity=specificity)
+    return f"{interval_text(rate)} {count_text(*estimates.counts(seeds, number)[specificity])}" if rate else MISSING
 
 
 def _on_the_same_images(theirs: Sequence[Record], record: Record) -> list[Record]:

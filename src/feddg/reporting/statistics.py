@@ -33,6 +33,11 @@ def interval_text(estimate: Estimate | None) -> str:
     return "{:.1f} [{:.1f}, {:.1f}]".format(*estimate) if estimate else MISSING
 
 
+def count_text(hits: float, images: float) -> str:
+    """A mean over seeds need not be whole."""
+    return f"{hits:,.1f}".removesuffix(".0") + f" of {images:,.0f}"
+
+
 def signed(value: float) -> str:
     return f"{value:+z.1f}".replace("-", "−")
 
