@@ -77,19 +77,20 @@ def _planes() -> np.ndarray:
 
 def _candidates(codes: np.ndarray) -> np.ndarray:
     """[pairs, 2]: those with similar codes that stand close when sorted by one part of the code or another."""
-    words, count, found = codes.view(np.uint64), len(codes), []
+    # A pair is one number, which sorts by the first image, then by the bits that differ, then by the second.
+    words, shape, kept = codes.view(np.uint64), (len(codes), _BITS, len(codes)), np.empty(0, np.int64)
     for key in (*codes.view("<u4").T, *codes.view(">u4").T):
         order = np.argsort(key, kind="stable")
-        ordered = words[order]
+        ordered, found = words[order], [kept]
         for step in range(1, _NEIGHBOURS + 1):
-            close = np.flatnonzero(_differing(ordered[:-step], ordered[step:]) <= _MOST_DIFFERING)
-            low, high = np.sort([order[close], order[close + step]], axis=0)
-            found.append(low * count + high)
-    first, second = np.divmod(np.unique(np.concatenate(found)), count)
-    order = np.lexsort((_differing(words[first], words[second]), first))
-    rank = np.arange(len(first)) - np.searchsorted(first, first)
-    return np.stack([first, second], axis=1)[order[rank < _CANDIDATES]]
-
-
-def _differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.bitwise_count(first ^ second).sum(axis=1, dtype=np.uint16)
+            differing = np.bitwise_count(ordered[:-step] ^ ordered[step:]).sum(axis=1, dtype=np.int64)
+            close = np.flatnonzero(differing <= _MOST_DIFFERING)
+            one, other = order[close], order[close + step]
+            found.append(
+                np.ravel_multi_index((np.minimum(one, other), differing[close], np.maximum(one, other)), shape)
+            )
+        kept = np.sort(np.concatenate(found))
+        kept = kept[np.diff(kept, prepend=-1) > 0]
+        first = kept // (_BITS * len(codes))
+        kept = kept[np.arange(len(kept)) - np.searchsorted(first, first) < _CANDIDATES]
+    return np.stack(np.unravel_index(kept, shape)[::2], axis=1)
