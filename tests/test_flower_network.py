@@ -251,14 +251,14 @@ def test_a_site_at_work_keeps_up_its_heartbeat_and_is_heard_after_the_timeout(se
     assert len(asked) == 1
 
 
-def test_a_reply_that_was_cut_off_is_sent_again(served, monkeypatch):
+def test_a_reply_that_was_cut_off_is_sent_again_and_not_worked_out_again(served, monkeypatch):
     with Connection(served.a) as site, site.signed_in():
         ticket = served.link.send("a", Message(meta={"asked": "once"}))
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(site, "PushObject", lambda _: 1 / 0)
             site.take_turn(echo)
         assert served.link.poll("a", ticket) is None
-        site.take_turn(echo)
+        site.take_turn(lambda _: Message(meta={"asked": "twice"}))
     assert served.link.poll("a", ticket).meta == {"asked": "once"}
 
 

@@ -85,6 +85,8 @@ class Connection(FleetHttpClient):
         self._client = httpx.Client(verify=trust, timeout=_REQUEST_SECONDS, trust_env=not study.is_on_loopback)
         self.address, self.node = study.server, Node()
         self._pieces: Pieces = {}
+        # By the hash of the message's content, until the server has it.
+        self._unsent: dict[str, Message] = {}
 
     @contextmanager
     def signed_in(self) -> Iterator[None]:
@@ -113,8 +115,13 @@ class Connection(FleetHttpClient):
         """Answer the server's message, if it has one."""
         mail = self.PullMessages(PullMessagesRequest(node=self.node))
         for header, tree in zip(map(message_from_proto, mail.messages_list), mail.message_object_trees, strict=True):
+            content = "".join(child.object_id for child in tree.children)
             try:
-                self._push(answer(self._pull(header, tree)), header)
+                # A reply that a fault of the network cut off may have taken hours.
+                if content not in self._unsent:
+                    self._unsent = {content: answer(self._pull(header, tree))}
+                self._push(self._unsent[content], header)
+                self._unsent = {}
             except httpx.HTTPStatusError as error:
                 if error.response.status_code != httpx.codes.CONFLICT:
                     raise
@@ -177,4 +184,4 @@ def _cause(error: Exception) -> str:
         return f"the proxy in HTTPS_PROXY answered {error}. To go past it, name the server in NO_PROXY"
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return f"its certificate does not fit ca.crt on {clock():%Y-%m-%d}, the date by this machine's clock: {error}"
-    return str(error) or type(error).__name__
+    return str(error).rstrip(".") or type(error).__name__

@@ -110,13 +110,17 @@ class Site:
 
     def answer(self, message: Message) -> Message:
         try:
-            return self._answer(message)
+            reply = self._answer(message)
         except Refusal as refusal:
             say(f"Refused: {refusal}")
             cause, is_logged = str(refusal), isinstance(refusal, _GuardsRefusal)
         except Exception as error:  # Any other message may name a file, so it stays in the site's log.
             traceback.print_exc()
             cause, is_logged = f"it failed with {type(error).__name__}; its own log has the cause", False
+        else:
+            asked = f"{message.meta.get('exchange', 'greet')!r} in round {message.meta.get('round', 0)!r}"
+            say(f"Answered {asked} with {reply.size():,} bytes.")
+            return reply
         if not is_logged:
             audit.append(self.folder / AUDIT, {"refused": cause})
         return Message(meta={REFUSED: cause})
