@@ -68,7 +68,8 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr(remote, "_POLL_SECONDS", 0)
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "distill"])
+# Noise is new in every run, so test_flower_privacy.py has private_means.
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("distill", "private_means")])
 def test_flower_gives_each_methods_in_process_result(name, drawn, dataset, encoder, tmp_path):
     experiment, settings = METHODS[name]
     post = Direct(tmp_path / "study")
@@ -79,15 +80,6 @@ def test_flower_gives_each_methods_in_process_result(name, drawn, dataset, encod
     assert record["selected"] == result["selected"]
     assert [point["down"] for point in record["curve"]] == [point["down"] for point in result["curve"]]
     assert not any(".bmp" in heard for heard in post.heard)
-
-
-@pytest.mark.parametrize("experiment", ["frozen_siglip2", "lora_siglip2"])
-def test_flower_gives_the_in_process_head_on_an_encoder(experiment, drawn, dataset, encoder, tmp_path):
-    settings = {"encoder.models": encoder, "precision": "fp32"}
-    settings |= {"rounds": 1, "local_steps": 1, "encoder.last_blocks": 1} if experiment == "lora_siglip2" else {}
-    run_study(arrange(tmp_path / "study", drawn, experiment, settings), Direct(tmp_path / "study"), tmp_path / "out")
-    (record,) = read_records(tmp_path / "out/records")
-    assert record["selected"] == train(dataset, tmp_path, experiment, base=settings)[0]["selected"]
 
 
 def test_flower_sites_hold_the_frozen_weights_themselves(drawn, dataset, tmp_path, monkeypatch):

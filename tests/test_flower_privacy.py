@@ -19,6 +19,7 @@ from feddg.privacy.guard import AUDIT, spent
 from feddg.privacy.masks import KEY_FILE, public_key
 from feddg.privacy.policy import POLICY
 from tests.support import TINY, command, same_bits
+from tests.test_every_method import METHODS
 from tests.test_flower import Direct, arrange, losing, no_pauses  # noqa: F401
 from tests.test_flower_faults import Deadly, run_until_done
 
@@ -92,7 +93,7 @@ def test_one_site_may_be_left_out_of_a_masked_study_but_not_each_in_turn(drawn, 
     [
         (lambda meta: meta.pop("masked"), "asked for a reply without masks"),
         (lambda meta: meta["envelope"].update(alone=True), "does not train alone"),
-        (lambda meta: meta["envelope"].update(task="score", sampling=False), "only scores"),
+        (lambda meta: meta["envelope"].update(task="score", sampling=False), "does not list it in held_out"),
         (lambda meta: meta["envelope"]["terms"].update({"the setting privacy.masking": False}), "is True there"),
     ],
 )
@@ -105,6 +106,17 @@ def test_a_server_cannot_talk_a_site_out_of_its_masks(drawn, tmp_path, spoil, ca
 
     with pytest.raises(FedDGError, match=f"site flat stopped the run in round 1 .*{cause}"):
         run_study(hidden(tmp_path / "s", drawn, sites=SITES[:2]), Persuasive(tmp_path / "s"), tmp_path / "out")
+
+
+def test_a_server_cannot_get_sums_without_noise_under_the_name_of_a_planned_exchange(drawn, tmp_path):
+    class Persuasive(Direct):
+        def send(self, site, message):
+            if message.meta.get("exchange") == "train":
+                message.meta["sites"], message.meta["envelope"]["task"] = 2, "familiarity"
+            return super().send(site, message)
+
+    with pytest.raises(FedDGError, match=r"site flat stopped the run in round 1 .*noise"):
+        run_study(hidden(tmp_path / "s", drawn, PRIVATE, sites=SITES[:2]), Persuasive(tmp_path / "s"), tmp_path / "out")
 
 
 def test_a_site_with_another_key_than_the_pinned_one_opens_no_sum(drawn, tmp_path):
@@ -168,6 +180,21 @@ def test_a_kill_in_every_private_exchange_neither_spends_the_budget_twice_nor_fo
     assert same_bits(model_in(tmp_path / "out"), weights)
     with pytest.raises(FedDGError, match=r"site flat stopped the run in round 1 .* its budget is 2\.5"):
         run_study(study, Direct(post.folder), tmp_path / "another")
+
+
+@pytest.mark.slow
+def test_sites_share_the_noise_of_a_closed_form_head_and_send_nothing_else(drawn, encoder, tmp_path):
+    experiment, settings = METHODS["private_means"]
+    shared = {"budget": {"epsilon": 10, "shared_noise": True}, "require_masking": True}
+    study = hidden(
+        tmp_path / "s", drawn, settings | {"privacy.masking": True, "privacy.noise_shares": 3}, shared, experiment
+    )
+    run_study(
+        study.model_copy(update={"controls": True, "flag_unfamiliar": True}), Direct(tmp_path / "s"), tmp_path / "out"
+    )
+    assert model_in(tmp_path / "out")["head.weight"].any()
+    greeting, *others = log_of(tmp_path / "s", "flat")
+    assert (greeting["exchange"], {kind for each in others for kind in each["kinds"]}) == ("greet", {"noised sums"})
 
 
 def test_an_owner_sees_what_would_leave_and_then_what_did(drawn, tmp_path, capsys):

@@ -31,8 +31,7 @@ def what_would_leave(site: Site) -> str:
     counts = ", and its counts of images by class, of unreadable images and of warnings"
     lines += [f"Before the first round it sends its hardware and a {'keyed ' * hides}hash of its images"]
     lines[-1] += counts * (not hides and allows(guard.policy, COUNTS)) + "."
-    # The server alone decides on these, whatever this site's copy of the study says.
-    if settings.privacy.private or not allows(guard.policy, _SCORES):
+    if not (site.may_be_left_out and allows(guard.policy, _SCORES)):
         lines += [f"It would refuse to be left out, since it then sends {_SCORES!r}."]
     else:
         lines += [f"When it is left out it sends {_SCORES!r}: a confusion matrix and histograms of all its images."]

@@ -108,6 +108,11 @@ class Site:
         self._parts_width = self._inputs.parts_width
         self._models: dict[tuple[int, bool, bool], tuple[Backbone, Roles]] = {}
 
+    @property
+    def may_be_left_out(self) -> bool:
+        """Where replies are hidden, the server's word is not enough: it could ask any site for its scores."""
+        return not self.settings.privacy.hides or self._dataset.name in self.study.folds(self.settings)
+
     def answer(self, message: Message) -> Message:
         try:
             reply = self._answer(message)
@@ -144,8 +149,8 @@ class Site:
         return ClientSetup(name, *sides, *kept, classes, settings.make_methods, settings, self._device, seed)
 
     def familiarity(self, setup: ClientSetup, state: Message, message: Message) -> Outcome:
-        if is_filtered(setup):
-            raise FedDGError("a method filters its replies, and these sums would go past it")
+        if is_filtered(setup) or self.settings.privacy.private:
+            raise FedDGError("these sums would go past its noise, or a method's filter")
         setup.model.load_state_dict(setup.roles.with_frozen(message.get(WEIGHTS)))
         rows, sites = self._split[self._dataset.name], message.meta["sites"]
         (reply := Message()).put_terms(FAMILIARITY, site_sums(setup.model, self._inputs, rows, self.settings, sites))
@@ -178,6 +183,8 @@ class Site:
         setup = self.setup(envelope["seed"], alone=alone, pretrained="frozen" in message.meta, scores=task == "score")
         message.tensors = {name: tensor.to(self._device.where) for name, tensor in message.tensors.items()}
         if task == "score":
+            if not self.may_be_left_out:
+                raise Refusal("its scores would leave it unmasked, and its own study.yaml does not list it in held_out")
             return _score(guard, setup, message, bool(envelope["sampling"]))
         return self._exchange(guard, setup, envelope, message)
 

@@ -25,8 +25,9 @@ class Study(Options):
     experiment: str
     # Dotted keys, as after -S.
     settings: dict[str, Any] = {}
-    # The rest concerns the server alone. Sites to leave out in turn: see `folds` for the default.
+    # Sites to leave out in turn: see `folds` for the default. With masks, a site must find itself in its own copy's.
     held_out: tuple[str, ...] | None = None
+    # The rest concerns the server alone.
     final: bool = True
     # Also train each site alone, and score its model at the sites that are left out.
     controls: bool = False
