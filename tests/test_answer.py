@@ -16,7 +16,7 @@ from feddg.reporting.answer import answer
 from feddg.reporting.series import group_records
 from feddg.reporting.tables import summary_tables
 from feddg.scores import Summary
-from tests.support import ROOT, job_for
+from tests.support import ROOT, TINY, command, flags, job_for, site_names, write_images
 from tests.test_tables import cells
 
 CLASSES = ["ill", "normal"]
@@ -121,6 +121,32 @@ def test_counts_are_means_over_seeds_as_the_scores_are(study):
     text = said(study({"north": [[4, 0], [0, 96]]}) + study({"north": [[1, 3], [20, 76]]}, seeds=[1]))
     assert "88.5 of 100 (88.5%) right" in text
     assert '2.5 of 4 "ill" images, a sensitivity of 62.5%' in text
+
+
+def test_a_mean_that_one_lucky_image_lifts_stands_beside_the_pooled_score(study):
+    text = said(study({"north": [[1, 0], [0, 50]], "south": [[9, 90], [0, 50]]}))
+    assert "was 77.3%" in text
+    assert '(1 "ill" at north); over all sites\' images together, the balanced accuracy is 55.0%' in text
+
+
+def test_the_command_on_noise_with_few_positives(tmp_path, capsys):
+    sites = ("east", "north", "south")
+    data = write_images(tmp_path / "noise", site_names(sites, ["normal"], 24) + site_names(sites[1:], ["ill"], 2))
+    settings = flags(TINY | {"rounds": 1})
+    status, text = command(
+        capsys, "run", data, "--out", tmp_path / "out", "--experiment", "fedavg", "--no-images", *settings
+    )
+    text = " ".join(text.split())
+    assert (status, text.partition(" of fedavg")[0]) == (0, "At a site that it had not seen, the balanced accuracy")
+    for part in (
+        'always saying "normal" gets 72 of 76',
+        "better than guessing",
+        "east has no",
+        "worth it? These images",
+    ):
+        assert part in text
+    assert len((tmp_path / "out/results.csv").read_text().splitlines()) == 1 + 3
+    assert not list(tmp_path.rglob("*.webp"))
 
 
 def test_patients_are_counted(study):

@@ -111,7 +111,7 @@ def test_a_control_that_fails_costs_no_result(dataset, tmp_path, capsys):
 
 def test_sites_alone_as_an_experiment(tmp_path):
     data = write_images(tmp_path / "pets", site_names(("north", "south", "west")))
-    records = feddg.run(data, out := tmp_path / "out", experiment="fedavg", settings=TINY | ALONE | {"rounds": 1})
+    records = feddg.run(data, out := tmp_path / "out", experiment="local_only", settings=TINY | {"rounds": 1})
     rows = list(csv.DictReader((out / "results.csv").read_text().splitlines()))
     assert [(row["n_test"], row["bytes_up"]) for row in rows] == [("6", "0")] * 3
     assert read_records(out / "records") == records

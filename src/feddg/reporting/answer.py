@@ -11,10 +11,10 @@ from feddg.evaluation import estimates
 from feddg.evaluation.intervals import Estimate, Scores
 from feddg.evaluation.records import Record
 from feddg.reporting import controls
-from feddg.reporting.series import counted, is_uneven, run_notes
+from feddg.reporting.series import class_totals, counted, is_uneven, run_notes
 from feddg.reporting.statistics import METRIC_NAMES, count_text, signed
 
-_FEW_IMAGES, _FEW_SITES, _MOST_LISTED = 30, 5, 4
+_FEW_IMAGES, _FEW_AT_A_SITE, _FEW_SITES, _MOST_LISTED = 30, 5, 5, 4
 
 
 def answer(records: Sequence[Record], *, notes: bool = True) -> list[str]:
@@ -29,7 +29,7 @@ def answer(records: Sequence[Record], *, notes: bool = True) -> list[str]:
         [*_headline(records, metric), *_against_the_majority(records, everywhere)],
         [*_by_class(records[0]["classes"], everywhere), *_by_group(records)],
         [*_sites(records, metric), *_missing_classes(records)],
-        [*_few_images(records, everywhere[0]), *_seeds(records)],
+        [*_few_images(records, everywhere[0]), *_thin_classes(records, everywhere), *_seeds(records)],
         _federating(records, metric),
         _choice(records),
         _adapting(records, metric),
@@ -150,6 +150,24 @@ def _few_images(records: Sequence[Record], everywhere: Scores) -> list[str]:
         classes or small
     )
     return sentences + [f"There are few patients: only {_listed(few_groups)}."] * bool(few_groups)
+
+
+def _thin_classes(records: Sequence[Record], seeds: Sequence[Scores]) -> list[str]:
+    """One lucky image can lift a site's mean over classes by many points."""
+    sites = estimates.site_runs(records)
+    thin = [
+        f'{count} "{name}" at {site}'
+        for site, (record, *_) in sites.items()
+        for name, total in zip(record["classes"], class_totals(record), strict=True)
+        if 0 < (count := total // record.get("models", 1)) < _FEW_AT_A_SITE
+    ]
+    pooled = estimates.over_seeds(each.estimate("balanced_accuracy") for each in seeds)
+    if not thin or not pooled or len(sites) < 2:
+        return []
+    return [
+        f"A class counts fully at a site that has a handful of it ({_listed(thin)}); "
+        f"over all sites' images together, the balanced accuracy is {_percent(pooled)}."
+    ]
 
 
 def _seeds(records: Sequence[Record]) -> list[str]:
