@@ -46,13 +46,13 @@ _OPTIONS = {
 _AGGREGATORS = ("csac", "ga", "scaffold")
 _OWN_CASE = ("distill", "fedavg", "heads", "ridge", "styles", "weighted_ridge", "ridge_fedavg", "teacher")
 # One has noise that no seed fixes, and one changes no weight.
-_NO_CASE = ("private_means", "zero_shot")
+NO_CASE = ("private_means", "zero_shot")
 
 # Case -> experiment, settings
 CASES = {
     name: ("fedavg", _TINY | _OPTIONS.get(name, {}) | role)
     for name in plugin_names("feddg.methods", "METHOD")
-    if name not in _OWN_CASE + _NO_CASE
+    if name not in _OWN_CASE + NO_CASE
     for role in [{"aggregator": name} if name in _AGGREGATORS else {"components": [name]}]
 } | {
     "fedavg": ("fedavg", _TINY),

@@ -83,7 +83,7 @@ def test_the_federated_head_equals_the_pooled_one_after_four_exchanges(dataset, 
     assert all(torch.allclose(federated[name], together[name], atol=1e-5) for name in federated)
     assert federated["head.weight"].abs().max() > 0.01
     assert list(result["curve"][0]["up"]) == ["counts", "moments", "trials", "validate"]
-    assert result["curve"][0]["chosen"]["tried_on"] == "left_out"
+    assert result["curve"][0]["chosen"]["tried_on"] == ["validation", "left_out"]
     assert "pretraining may include PACS" in " ".join(result["notes"])
 
 

@@ -203,12 +203,13 @@ def _check_parts(settings: Settings) -> None:
 
 
 def _check_encoder(settings: Settings) -> None:
-    if (encoder := settings.encoder) is None:
+    # Asking for its weights' names refuses an unknown one.
+    if (encoder := settings.encoder) is None or not encoder.weights:
         return
     if settings.parts:
         raise FedDGError("an experiment reads the parts cache or an encoder's features, and this one needs both")
     if bool(encoder.last_blocks) != settings.backbone_type.reads_tokens:
         wanted = "be 0" if encoder.last_blocks else "be 1 or more"
         raise FedDGError(f"encoder.last_blocks must {wanted} for the backbone {settings.backbone}")
-    if encoder.last_blocks and (encoder.views or len(encoder.weights) > 1):
+    if encoder.last_blocks and (encoder.views or len(encoder.models) > 1):
         raise FedDGError("encoder.last_blocks goes with one model, and no views")
