@@ -36,6 +36,8 @@ _PARTS = TINY_PARTS | {"parts.regions": "cells", "optimizer.name": "sgd", "optim
 # A method's options are raised where a few steps at its defaults would hardly show it.
 _OPTIONS = {
     "advstyle": {"options.advstyle.eta": 100},
+    # The drawn classes are even.
+    "balanced": {"clients.per_domain": 2, "clients.label_skew": 0.3},
     "cdrm": {"options.cdrm.weight": 100},
     "csa": _ASCENT,
     "fedprox": {"options.fedprox.mu": 20},
