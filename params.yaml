@@ -20,7 +20,7 @@ profiles:
       central_dsu, central_rsc, csa_supcon, csa_cdrm, csa_block1, csa_block2, csa_block3, csa_block123, dsu, advstyle,
       am, mixstyle, efdmix, randaug, csa_kl, csa_cofc, fedavg_cnn, am_cnn, am_ccnet, fedprox_cnn, fedprox_ccnet,
       rsc_cnn, rsc_ccnet, scaffold_cnn, scaffold_ccnet, agglomerator, distill, ccnet_1head, ccnet_2heads,
-      control_cells, control_linear, ccnet_eq1]
+      control_cells, control_linear, ccnet_eq1, local_only, "*_siglip2", frozen_joined, "small_*"]
     held_out: {demo: [painted]}
     every_domain: [fedavg, mcsad, fedavg_ccnet, frozen_dinov2]
     recipes:
@@ -45,11 +45,16 @@ profiles:
         options:
           mobilenet: {network: microsoft/resnet-18}
       frozen: {precision: fp32}
+      encoder: {precision: fp32}
+      lora: {rounds: 2, local_steps: 2, batch_size: 8}
+      small: {precision: fp32, rounds: 2, local_steps: 2, batch_size: 8}
   cpu:
     note: a reduced setting, too short to rank methods
     datasets: [pacs]
     seeds: [0]
-    experiments: [fedavg, mcsad, fedavg_ccnet, control_cells, control_linear, frozen_dinov2]
+    experiments: [
+      fedavg, mcsad, fedavg_ccnet, control_cells, control_linear, frozen_dinov2, frozen_siglip2, zero_shot_siglip2,
+      student_siglip2]
     recipes:
       mcsad: {image_size: 112, rounds: 10, local_steps: 40}
       fedpartwhole:
