@@ -267,7 +267,7 @@ experiments:
     {recipe: released_ccnet, options: {ccnet: {heads: 2}}, optimizer: {lr: 0.000002}, benchmarks: [pacs]}
 
 # What `feddg run` chooses among without --experiment, in this order, as far as its budget goes (docs/encoders.md).
-families: [frozen_siglip2, zero_shot_siglip2, small_fedavg, frozen_joined, lora_siglip2, small_mcsad]
+families: [frozen_siglip2, zero_shot_siglip2, small_fedavg, lora_siglip2, frozen_joined, small_mcsad]
 
 # Tables besides the papers' ten.
 tables:

@@ -49,7 +49,7 @@ def test_a_folds_choice_is_blind_to_its_held_out_site(families, tmp_path):
 
 def test_the_budget_and_a_good_enough_score_each_stop_the_search(families, tmp_path, monkeypatch):
     choices, _ = choosing.choose(families, ["painted"], 0, tmp_path, Workers())
-    assert choices["painted"].skipped == {"small_fedavg": "it does not fit in the budget"}
+    assert choices["painted"].skipped == {"small_fedavg": "the budget ends before it"}
     monkeypatch.setattr(choosing, "_ENOUGH", 1)
     choices, _ = choosing.choose(families, ["painted"], 10, tmp_path, Workers())
     assert choices["painted"].skipped == {"small_fedavg": "frozen_siglip2 had reached 1"}

@@ -48,6 +48,10 @@ class Choice:
         return max(self.tried, key=lambda trial: (merit(self.metric, trial.score), -trial.loss))
 
     @property
+    def is_settled(self) -> bool:
+        return bool(self.tried) and self.leaves_out and merit(self.metric, self.best.score) >= _ENOUGH
+
+    @property
     def rule(self) -> str:
         metric = self.metric.replace("_", " ")
         if self.leaves_out:
@@ -72,11 +76,12 @@ def choose(
     choices = {fold: Choice(first.settings.select_by, len(_on(first, fold).sources), minutes) for fold in folds}
     affordable, fits = _within(families, minutes), []
     for name, whole in families.items():
-        plans = {}
+        plans: dict[Fold, dict[Fold, Job]] = {}
+        is_free = name in affordable and minutes_of([first, whole]) == minutes_of([first])
         for fold, choice in choices.items():
             if name not in affordable:
-                choice.skipped[name] = "it does not fit in the budget"
-            elif choice.tried and choice.leaves_out and merit(choice.metric, choice.best.score) >= _ENOUGH:
+                choice.skipped[name] = "the budget ends before it"
+            elif not is_free and choice.is_settled:
                 choice.skipped[name] = f"{choice.best.experiment} had reached {_ENOUGH:g}"
             else:
                 plans[fold] = _trials(whole, fold)
@@ -92,15 +97,16 @@ def choose(
 
 
 def _within(families: Mapping[str, Job], minutes: float) -> list[str]:
-    """The first, and each later one that still fits. No fold's choice depends on which other folds are asked for."""
+    """The first, and then as many as fit. No fold's choice depends on which other folds are asked for."""
     names: list[str] = []
     jobs: list[Job] = []
     for name, whole in families.items():
         trials = _distinct({fold: _trials(whole, fold) for fold in (None, *whole.split)})
         controls = _distinct({fold: control_jobs(_on(whole, fold)) for fold in whole.split})
         more = [whole, *trials.values(), *controls.values()]
-        if not names or minutes_of([*jobs, *more]) <= minutes:
-            names, jobs = [*names, name], [*jobs, *more]
+        if names and minutes_of([*jobs, *more]) > max(minutes, minutes_of(jobs)):
+            break
+        names, jobs = [*names, name], [*jobs, *more]
     return names
 
 

@@ -28,7 +28,7 @@ def open_cache(settings: Settings, device: Device, work: Path) -> Features | Par
     """What fills `batch.parts`."""
     if settings.encoder:
         return Features(settings.encoder, device)
-    return settings.parts and PartsCache(settings.parts, device, work)
+    return PartsCache(settings.parts, device, work) if settings.parts else None
 
 
 class Inputs:
