@@ -10,7 +10,6 @@ from feddg.federation.server import LoopServer
 from feddg.message import Message
 from feddg.methods.base import method_type, overrides
 from feddg.pipeline.job import WEIGHTS, run_job
-from feddg.privacy import guard
 from feddg.privacy.claims import check_privacy, privacy_notes
 from feddg.privacy.masks import KEY_FILE, add_masked, public_key, unmasked
 from feddg.privacy.noise import Stream
@@ -200,16 +199,13 @@ def _is_maskable(name):
     ],
 )
 def test_every_sum_of_a_method_is_the_plain_one_at_about_twice_the_bytes(name, dataset, encoder, tmp_path, monkeypatch):
-    respond, hide, add = runtime.respond, guard.Guard._masked, LoopServer._exchange
+    respond, add = runtime.respond, LoopServer._exchange
     plain, sizes, checked = [], [], []
 
     def watched(*arguments):
         plain.append((outcome := respond(*arguments))[1])
+        sizes.append(outcome[1].size())
         return outcome
-
-    def measured(self, reply, *more):
-        sizes.append((hidden := hide(self, reply, *more)).size() / reply.size())
-        return hidden
 
     def compared(self, exchange, *more):
         plain.clear()
@@ -221,14 +217,13 @@ def test_every_sum_of_a_method_is_the_plain_one_at_about_twice_the_bytes(name, d
         assert singly or not any(reply.meta or len(reply.get("sum")) != len(reply.tensors) for reply in plain)
 
     monkeypatch.setattr(runtime, "respond", watched)
-    monkeypatch.setattr(guard.Guard, "_masked", measured)
     monkeypatch.setattr(LoopServer, "_exchange", compared)
     experiment, base = METHODS[name]
     job = job_for(dataset, experiment, MASKING | {"rounds": 1}, base=base)
     singly = privacy_notes(job.settings, job.settings.method_types)
-    run_job(job, tmp_path)
+    curve = run_job(job, tmp_path).result["curve"]
     assert "summary/confusion" in checked
-    assert 1 < max(sizes) <= 2.1
+    assert 1 < sum(sum(point["up"].values()) for point in curve) / sum(sizes) <= 2.1
 
 
 def test_a_masked_run_gives_the_plain_model_and_the_same_bits_in_any_process(dataset, tmp_path):
