@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -18,6 +19,7 @@ from sklearn.metrics import balanced_accuracy_score
 import feddg
 from feddg.data.scan import scan_folder
 from feddg.device import select_device
+from feddg.evaluation.evidence import evidence
 from feddg.evaluation.records import make_record
 from feddg.pipeline.bundle import write_adapted, write_trained
 from feddg.pipeline.explain import evidence_maps
@@ -171,6 +173,15 @@ def test_a_frozen_encoders_map_points_at_the_patch(experiment, settings, data, e
     quarters = maps.unflatten(1, (2, -1)).unflatten(3, (2, -1)).sum(dim=(2, 4)).mT.flatten(1)
     assert (labels.tolist(), quarters.argmax(dim=1).tolist()) == ([0] * 4, [0, 1, 2, 3])
     assert f"{ENCODER}: apache-2.0" in (loaded.folder / "README.md").read_text()
+
+
+def test_a_lone_token_does_not_outshine_a_region():
+    body = timm.create_model("test_vit", depth=1, class_token=False, global_pool="avg").eval()
+    tokens = torch.zeros(1, 10, 10, 64)
+    tokens[0, 6:9, 1:4], tokens[0, 1, 8] = 1, 100
+    maps, _ = evidence(body, lambda: body.norm_pre(tokens.flatten(1, 2)).sum(dim=1)[:, :2] * torch.tensor([1, 0]))
+    assert maps[0, 42, 14] > 0.9 and maps[0, :28].max() < 0.3
+    assert "forward" not in vars(body.norm_pre)
 
 
 def test_an_adapted_bundle_drops_the_estimate_and_the_calibration(out, new, tmp_path):

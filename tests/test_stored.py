@@ -14,6 +14,7 @@ from feddg.evaluation.records import read_records
 from feddg.parts.cache import PartsCache, frozen_weights, image_key
 from feddg.parts.options import PartsOptions
 from feddg.pipeline.report import write_run_report
+from tests.patches import write_site
 from tests.support import ROOT, site_names, write_images
 
 
@@ -43,6 +44,14 @@ def test_a_bundle_and_a_record_of_format_2(tmp_path):
     write_run_report(stored, "sites", {}, published=False)
     row = (stored / "results.csv").read_text().splitlines()[1]
     assert row.startswith("mcsad,sites,south,0,50.0,50.0,6,2,32,") and "north/notes.txt" in row
+
+
+def test_a_bundle_keeps_its_calibration_flag_and_estimate(tmp_path):
+    model, site = feddg.load_bundle(ROOT / "tests/stored/2/calibrated"), write_site(tmp_path / "west", 3)
+    ill, noise = model.predict([site / "ill/0.png", write_images(tmp_path / "noise", ["0.png"], 32)])
+    assert (ill.confidence, ill.unfamiliar, noise.unfamiliar) == (pytest.approx(0.998686, abs=1e-5), False, True)
+    assert model.operating_point(0.9).threshold == pytest.approx(0.948701, abs=1e-6)
+    assert model.evaluate(site)["sites"]["west"]["verdict"] == "within"
 
 
 def test_a_bundle_of_format_1_keeps_its_decoding_rule(stored, tmp_path):

@@ -83,7 +83,7 @@ def calibration_errors(sites: Sequence[Scored]) -> tuple[float, float]:
     """The mean over two sites or more, in percent: as they are, and each at the temperature fitted to the others."""
     errors = [
         [
-            Summary.of(logits / temperature, labels).metric("ece")
+            Summary.of(logits / temperature, labels).metrics()["ece"]
             for temperature in (1, fit_temperature([*sites[:number], *sites[number + 1 :]]))
         ]
         for number, (logits, labels) in enumerate(sites)

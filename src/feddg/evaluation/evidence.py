@@ -8,47 +8,60 @@ from typing import Any
 import torch
 from timm.models import VisionTransformer
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, interpolate
 
 _SIDE = 56
+# A ViT keeps facts of the whole image in a few background tokens, which would outshine all others.
+_CAP = 0.97
 
 
-def evidence(network: nn.Module, logits: Callable[[], Tensor], last_blocks: int = 1) -> tuple[Tensor, Tensor] | None:
+def evidence(network: nn.Module, logits: Callable[[], Tensor]) -> tuple[Tensor, Tensor] | None:
     """Maps [B, 56, 56] with a maximum of 1, and the predicted classes. None unless `network` holds a model of timm.
 
-    To first order, a map says how much of the class's lead is lost if a place is replaced by its image's average.
+    At each layer it takes what the class's lead would lose, to first order, if a place became its image's median.
+    A map is the smoothed sum of those losses, where that is above its median.
     """
-    with _tapping(network, last_blocks) as tapped:
+    with _tapping(network) as tapped:
         scores = logits()
     if not tapped:
         return None
     lead = (scores.amax(dim=1) - scores.mean(dim=1)).sum()
-    maps = []
-    for (body, states), gradient in zip(tapped, torch.autograd.grad(lead, [each for _, each in tapped]), strict=True):
-        grid = _as_grid(body, states.detach())
-        lost = (_as_grid(body, gradient) * (grid - grid.mean(dim=(2, 3), keepdim=True))).sum(dim=1, keepdim=True)
-        maps.append(interpolate(lost * lost[0].numel(), _SIDE, mode="bilinear")[:, 0])
-    joined = torch.stack(maps).sum(dim=0).relu()
-    return joined / joined.amax(dim=(1, 2), keepdim=True).clamp_min(1e-12), scores.argmax(dim=1)
+    gradients = torch.autograd.grad(lead, [states for _, states in tapped])
+    maps = [
+        _lost(_as_grid(body, states.detach()), _as_grid(body, gradient))
+        for (body, states), gradient in zip(tapped, gradients, strict=True)
+    ]
+    summed = torch.stack(maps).sum(dim=0)
+    above = (summed - _quantile(summed, 0.5)).relu()[:, 0]
+    return above / above.amax(dim=(1, 2), keepdim=True).clamp_min(1e-12), scores.argmax(dim=1)
+
+
+def _lost(grid: Tensor, gradient: Tensor) -> Tensor:
+    """[B, 1, 56, 56], with a mean that does not depend on the number of places."""
+    lost = (gradient * (grid - _quantile(grid, 0.5))).sum(dim=1, keepdim=True).relu()
+    smooth = avg_pool2d(lost.minimum(_quantile(lost, _CAP)), 3, stride=1, padding=1, count_include_pad=False)
+    return interpolate(smooth * lost[0].numel(), _SIDE, mode="bilinear")
+
+
+def _quantile(grid: Tensor, share: float) -> Tensor:
+    return grid.flatten(2).quantile(share, dim=2)[..., None, None]
 
 
 @contextmanager
-def _tapping(network: nn.Module, last_blocks: int) -> Iterator[list[tuple[Any, Tensor]]]:
-    """Gathers each ViT's tokens before its last blocks, and any other model's last features."""
+def _tapping(network: nn.Module) -> Iterator[list[tuple[Any, Tensor]]]:
+    """Gathers a ViT's tokens before and after each block, and any other model's last features."""
     tapped: list[tuple[Any, Tensor]] = []
+    places: list[tuple[Any, Any, str]] = []
 
     def tap(body: Any, compute: Callable[..., Tensor], *given: Any) -> Tensor:
-        tapped.append((body, compute(*given).detach().requires_grad_()))
+        tapped.append((body, compute(*given).requires_grad_()))
         return tapped[-1][1]
 
-    places: list[tuple[Any, Any, str]] = [
-        # A class token has read the patches by the end of the last block, so a later tap would miss its share.
-        (body, [body.norm_pre, *body.blocks][-1 - last_blocks], "forward")
-        if isinstance(body, VisionTransformer)
-        else (body, body, "forward_features")
-        for body in network.modules()
-        if hasattr(body, "pretrained_cfg")
-    ]
+    for body in network.modules():
+        if isinstance(body, VisionTransformer):
+            places += [(body, layer, "forward") for layer in (body.norm_pre, *body.blocks)]
+        elif hasattr(body, "pretrained_cfg"):
+            places.append((body, body, "forward_features"))
     for body, layer, name in places:
         setattr(layer, name, partial(tap, body, getattr(layer, name)))
     try:

@@ -1,9 +1,11 @@
 """The figure of `feddg explain`."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
+from torch import Tensor, nn
 
 from feddg.data.examples import Batch
 from feddg.errors import FedDGError
@@ -11,6 +13,7 @@ from feddg.evaluation.evidence import evidence
 from feddg.evaluation.figures import draw_figures, overlays
 from feddg.evaluation.gradcam import grad_cam
 from feddg.evaluation.sheets import make_sheet
+from feddg.models.base import Backbone
 from feddg.pipeline.loaded import Loaded
 
 _IN_A_ROW = 4
@@ -31,17 +34,21 @@ def explain(loaded: Loaded, squares: np.ndarray) -> Image.Image:
 
 def evidence_maps(loaded: Loaded, squares: np.ndarray) -> tuple[Tensor, Tensor]:
     """[B, h, w], and the class that each is for."""
-    model, images, encoder = loaded.model, loaded.as_images(squares), loaded.encoder_network()
-    labels = torch.zeros(len(images), dtype=torch.int64, device=images.device)
-    found = None
+    encoder = (network := loaded.encoder_network()) and network.to(loaded.device.where)
+    # One at a time, since the gradients of a large ViT take 100 MB an image.
+    found = [_evidence(loaded.model, encoder, image) for image in loaded.as_images(squares).split(1)]
+    maps, labels = map(torch.cat, zip(*found, strict=True))
+    return maps, labels
+
+
+def _evidence(model: Backbone, encoder: nn.Module | None, images: Tensor) -> tuple[Tensor, Tensor]:
+    batch, found = Batch(images, torch.zeros(len(images), dtype=torch.int64, device=images.device)), None
     if encoder:
-        encoder.to(images.device)
-        found = evidence(encoder, lambda: model(Batch(images, labels, encoder(images))), loaded.last_blocks)
+        found = evidence(encoder, lambda: model(replace(batch, parts=encoder(images))))
     elif "grid" not in model.traits:
-        found = evidence(model, lambda: model(Batch(images, labels)))
-    elif (maps := grad_cam(model, Batch(images, labels))) is not None:
-        with torch.no_grad():
-            found = maps, model(Batch(images, labels)).argmax(dim=1)
+        found = evidence(model, lambda: model(batch))
+    elif (maps := grad_cam(model, batch)) is not None:
+        found = maps, model(batch).argmax(dim=1)
     if found is None:
         raise FedDGError("this model gives one vector for an image, with no grid behind it, so it has no map to draw")
     return found

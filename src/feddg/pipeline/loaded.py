@@ -64,11 +64,6 @@ class Loaded:
         """Of the square that an image becomes. A model that reads both pixels and parts has one size for both."""
         return self.settings.image_size or IMAGE_SIZE
 
-    @property
-    def last_blocks(self) -> int:
-        """How many of an encoder's last blocks lie between its tokens and the head."""
-        return max(self.settings.encoder.last_blocks, 1) if self.settings.encoder else 1
-
     def encoder_network(self) -> nn.Module | None:
         """From images to `batch.parts`, as a plain module on the processor. Not for SAM's masks."""
         if self._features:
