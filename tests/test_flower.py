@@ -153,6 +153,11 @@ def test_flower_goes_on_with_a_quorum_and_says_so(name, drawn, tmp_path, capsys)
     assert "some rounds went on without neon" in (tmp_path / "out/results.csv").read_text()
 
 
+def test_flower_says_that_a_study_cannot_choose_a_family(drawn, tmp_path):
+    with pytest.raises(FedDGError, match="cannot choose among families"):
+        arrange(tmp_path, drawn, "auto")
+
+
 def test_flower_and_dask_say_what_to_install(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "pip install 'feddg[flower]'" in command(capsys, "flower", "server", tmp_path, "--out", tmp_path)[0]

@@ -10,6 +10,7 @@ from feddg.errors import FedDGError
 from feddg.options import Options, validated
 from feddg.params import Layer, lookup, nested, read_params, read_yaml
 from feddg.pipeline.code import code_hash
+from feddg.pipeline.default import AUTO
 from feddg.weights.hub import weights_digest
 
 STUDY = "study.yaml"
@@ -51,6 +52,8 @@ class Study(Options):
         return self.server.rpartition(":")[0] in (LOOPBACK, "localhost")
 
     def layers(self) -> list[Layer]:
+        if self.experiment == AUTO:
+            raise FedDGError(f"a study cannot choose among families as {AUTO} does: name one, such as frozen_siglip2")
         return [*read_params().layers(self.experiment, "", None), nested(self.settings)]
 
     def resolved(self) -> Settings:
