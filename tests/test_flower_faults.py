@@ -53,7 +53,7 @@ def run_until_done(study, post, out):
             continue
 
 
-@pytest.mark.parametrize("victim", ["server", "site"])
+@pytest.mark.parametrize("victim", ["server", pytest.param("site", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["scaffold", pytest.param("ga", marks=pytest.mark.slow)])
 def test_a_kill_in_every_exchange_changes_no_bit(drawn, tmp_path, name, victim):
     study = arrange(tmp_path / "study", drawn, *METHODS[name], sites=THREE)

@@ -67,6 +67,7 @@ def test_a_masked_study_gives_the_plain_model_and_no_reply_can_be_read(drawn, tm
     assert not list(post.folder.glob(f"server/**/{KEY_FILE}"))
 
 
+@pytest.mark.slow
 def test_a_dropout_repeats_the_exchange_without_it_and_opens_only_that_sum(drawn, tmp_path):
     post = Direct(tmp_path / "masked", losing(1))
     run_study(hidden(post.folder, drawn, quorum=2), post, tmp_path / "out")
@@ -78,6 +79,7 @@ def test_a_dropout_repeats_the_exchange_without_it_and_opens_only_that_sum(drawn
     torch.testing.assert_close(model_in(tmp_path / "out"), model_in(tmp_path / "same"), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_one_site_may_be_left_out_of_a_masked_study_but_not_each_in_turn(drawn, tmp_path):
     study, post = hidden(tmp_path / "s", drawn, held_out=["neon"]), Direct(tmp_path / "s")
     with pytest.raises(FedDGError, match=r"site flat stopped the run before .* would differ by that site's terms"):
@@ -128,6 +130,7 @@ def test_a_site_with_another_key_than_the_pinned_one_opens_no_sum(drawn, tmp_pat
         run_study(study, Direct(tmp_path / "s"), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_masked_reply_of_the_wrong_shape_names_its_site_and_an_absurd_sum_is_refused(drawn, tmp_path):
     study, bias = hidden(tmp_path / "s", drawn), "sum/weights/head.bias"
 
@@ -215,6 +218,7 @@ def test_an_owner_sees_what_would_leave_and_then_what_did(drawn, tmp_path, capsy
     assert "single styles: " in shown
 
 
+@pytest.mark.slow
 def test_the_keys_that_the_sites_print_go_into_their_policies(drawn, tmp_path, capsys):
     study = arrange(tmp_path / "s", drawn, settings=MASKED, sites=SITES[:2], held_out=[], final=True)
     with pytest.raises(FedDGError, match=r"site flat stopped .* pins no key for neon"):
