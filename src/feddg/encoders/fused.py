@@ -15,7 +15,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(dtype))
         self.shift = None if layer.bias is None else layer.bias.detach().to(dtype)
-        self.activation = ("gelu", [], gelu) if gelu else ("none", [], "")
+        self.activation: tuple[str, list[float], str] = ("gelu", [], gelu) if gelu else ("none", [], "")
 
     def forward(self, features: Tensor) -> Tensor:
         features = features.to(self.packed.dtype).contiguous()
@@ -31,7 +31,7 @@ def fuse(tower: nn.Module, device: Device) -> None:
     for parent in list(tower.modules()):
         if type(parent) is Mlp and isinstance(parent.act, nn.GELU | GELUTanh) and type(parent.fc1) is nn.Linear:
             parent.fc1 = PackedLinear(parent.fc1, dtype, getattr(parent.act, "approximate", "tanh"))  # type: ignore[assignment]
-            parent.act = nn.Identity()  # type: ignore[assignment]
+            parent.act = nn.Identity()
         # Other modules may read a layer's weight, and not call the layer.
         if type(parent) in (Mlp, Attention, AttentionPoolLatent):
             for name, layer in parent.named_children():

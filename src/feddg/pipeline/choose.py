@@ -74,7 +74,8 @@ def choose(
     """Each fold's choice, and all the fits behind them. `families` holds each one's job on all domains, in order."""
     first = next(iter(families.values()))
     choices = {fold: Choice(first.settings.select_by, len(_on(first, fold).sources), minutes) for fold in folds}
-    affordable, fits = _within(families, minutes), []
+    affordable = _within(families, minutes)
+    fits: list[Finished] = []
     for name, whole in families.items():
         plans: dict[Fold, dict[Fold, Job]] = {}
         is_free = name in affordable and minutes_of([first, whole]) == minutes_of([first])
