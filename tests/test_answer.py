@@ -214,13 +214,13 @@ def test_a_rare_classes_errors_are_not_hidden_by_a_common_ones():
 
 def test_pictures_of_the_worst_errors_show_unless_images_are_left_out(finished, tmp_path):
     worst = finished.result["images"]["path"][finished.result["worst_errors"][0]["row"]]
-    publish(tmp_path, finished.settings, [finished], "", published=False)
+    publish(tmp_path, [finished], "", published=False)
     page = (tmp_path / "index.html").read_text()
     assert (page.count("data:image/jpeg"), worst in page) == (6, True)
     # One site, one round and one experiment would each be a plot of one dot.
     assert page.count("data:image/svg") == 1
     (mine := tmp_path / "figures/mine.webp").write_bytes(finished.figures[0].read_bytes())
-    publish(tmp_path, finished.settings, [finished], "", published=False, images=False)
+    publish(tmp_path, [finished], "", published=False, images=False)
     page = (tmp_path / "index.html").read_text()
     assert (re.findall(r"data:image/(\w+)", page), worst in page) == (["svg"], False)
     assert list(tmp_path.rglob("*.webp")) == [mine]

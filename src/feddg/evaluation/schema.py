@@ -95,7 +95,7 @@ class _Sampling(Stored):
     lots: dict[str, list[float]]
 
 
-class _Scored(Stored):
+class StoredScores(Stored):
     selected: _Scores
     summary: _Summary | None = None
     sampling: _Sampling | None = None
@@ -112,8 +112,8 @@ class _Scored(Stored):
 
 
 class _Controls(Stored):
-    alone: dict[str, _Scored] = {}
-    pooled: _Scored | None = None
+    alone: dict[str, StoredScores] = {}
+    pooled: StoredScores | None = None
     without: list[str] = []
 
 
@@ -157,7 +157,7 @@ class _Privacy(Stored):
     unit: str
 
 
-class StoredRecord(_Scored):
+class StoredRecord(StoredScores):
     experiment: str
     dataset: str
     held_out: str
@@ -202,7 +202,7 @@ class StoredRecord(_Scored):
         for scored in filter(None, (self, controls.pooled, *controls.alone.values())):
             scored.check_classes(count)
         if self.by_group:
-            _Scored(selected=self.by_group, summary=self.group_summary).check_classes(count)
+            StoredScores(selected=self.by_group, summary=self.group_summary).check_classes(count)
         named = [number for error in self.worst_errors for number in (error.label, error.predicted)]
         if max(named, default=0) >= count or (self.source_classes and len(self.source_classes) != count):
             raise ValueError("its worst_errors or source_classes do not fit its classes")

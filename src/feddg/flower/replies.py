@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 from torch import Tensor
 
 from feddg.errors import FedDGError
-from feddg.evaluation.schema import _Scored
+from feddg.evaluation.schema import StoredScores
 from feddg.federation.client import SHARE, SUMMARY, TRAINING
 from feddg.federation.roles import Roles
 from feddg.message import TERMS, Message
@@ -68,9 +68,9 @@ def scores_flaw(site: str, reply: Message, expected: Expected) -> str | None:
         return wrong
     own, meta = Summary.from_arrays(reply.get(f"{TERMS}/{SUMMARY}")).describe(), reply.meta
     try:
-        _Scored.model_validate({"selected": own, "sampling": meta.get("sampling")}).check_classes(expected.classes)
+        StoredScores.model_validate({"selected": own, "sampling": meta.get("sampling")}).check_classes(expected.classes)
         by_group = {"selected": meta.get("by_group", own), "summary": meta.get("group_summary")}
-        _Scored.model_validate(by_group).check_classes(expected.classes)
+        StoredScores.model_validate(by_group).check_classes(expected.classes)
     except ValueError:
         return "its scores do not fit a record"
     return None

@@ -53,7 +53,7 @@ def run_study(study: Study, post: Post, out: Path) -> None:
     if study.controls and len(study.sites) > 2 and not settings.privacy.hides:
         runs = fits.with_controls(runs)
     if runs + final:
-        publish(out, settings, runs + final, fits.key, published=False)
+        publish(out, runs + final, fits.key, published=False)
 
 
 class _Fit:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from feddg.config import Settings
 from feddg.errors import FedDGError
 from feddg.evaluation.records import Record, file_safe, read_records, record_name
 from feddg.files import digest, file_digest, scratch_folder
@@ -39,7 +38,6 @@ def check_output(out: Path, data: Path | None = None) -> None:
 
 def publish(
     out: Path,
-    settings: Settings,
     runs: Sequence[Finished],
     study: str,
     *,

@@ -116,7 +116,7 @@ def run(
             runs = as_one_experiment(name or AUTO, families, choices, runs)
         study = digest([job.store(work).key for job in families.values()], runs[0].result["setting"])
         published = built_in in BENCHMARKS
-        return publish(out, whole.settings, runs, study, published=published, images=images, others=left_out_runs(fits))
+        return publish(out, runs, study, published=published, images=images, others=left_out_runs(fits))
 
 
 def _jobs(whole: Job, fold: Fold, seeds: Sequence[int]) -> list[Job]:

@@ -101,7 +101,8 @@ def _rules(path: Path) -> Any:
     """YAML would take a rule that is given twice, or left blank, for a weaker one."""
     if not isinstance(rules := read_yaml(path), dict):
         return {} if rules is None else rules
-    names = [name.value for name, _ in yaml.compose(path.read_bytes(), yaml.SafeLoader).value]
+    document: Any = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    names = [name.value for name, _ in document.value]
     for name, value in rules.items():
         if names.count(name) > 1 or value is None:
             raise FedDGError(f"{name} {'has no value' if value is None else 'stands twice'}")
