@@ -45,7 +45,8 @@ class Tally:
 def as_csv(rows: Iterable[Row]) -> Iterator[str]:
     for number, row in enumerate(rows):
         cells: Row = {key: str(each).lower() if isinstance(each, bool) else each for key, each in row.items()}
-        cells |= {f"p({name})": each for name, each in cells.pop("probabilities").items()}
+        del cells["probabilities"]
+        cells |= {f"p({name})": each for name, each in row["probabilities"].items()}
         yield csv_text([list(cells)] * (number == 0) + [list(cells.values())])
 
 

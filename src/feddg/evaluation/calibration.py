@@ -88,7 +88,7 @@ def calibration_errors(sites: Sequence[Scored]) -> tuple[float, float]:
         ]
         for number, (logits, labels) in enumerate(sites)
     ]
-    before, after = np.mean(errors, axis=0).tolist()
+    before, after = np.array(errors).mean(axis=0).tolist()
     return before, after
 
 

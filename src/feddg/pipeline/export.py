@@ -42,7 +42,7 @@ class _Whole(nn.Module):
             # It chooses its way by the size of the batch.
             if isinstance(layer, Conv3x3):
                 layer.__class__ = nn.Conv2d  # type: ignore[assignment]
-        self.cpu().eval().requires_grad_(False).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.cpu().eval().requires_grad_(False).to(memory_format=torch.contiguous_format)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         squares = to_squares(images, self.size, self.keep_aspect) / 255
@@ -140,7 +140,7 @@ def _check(content: bytes, whole: _Whole) -> None:
 def _probe(count: int, height: int, width: int) -> Tensor:
     """Smooth random pictures."""
     coarse = np.random.default_rng(0).integers(0, 256, (count, 6, 6, 3), np.uint8)
-    return torch.from_numpy(np.stack([Image.fromarray(each).resize((width, height)) for each in coarse]))
+    return torch.from_numpy(np.stack([np.asarray(Image.fromarray(each).resize((width, height))) for each in coarse]))
 
 
 @contextmanager
