@@ -14,6 +14,13 @@ stages:
       params:
         - plan/keys/data/${item}.json:
       outs: ["data/images/${item}"]
+  download_public:
+    foreach: [domainnet, terra_incognita, digits_dg, camelyon17]
+    do:
+      cmd: python -m stages.download public@${item}
+      params:
+        - plan/keys/data/public@${item}.json:
+      outs: ["data/images/public@${item}"]
   ingest:
     foreach: ${datasets}
     do:
@@ -61,6 +68,7 @@ stages:
       - reports/${profile}/metrics.json: {cache: false}
     plots:
       - reports/${profile}/curves: {x: round, y: source_val}
+      - reports/${profile}/methods.csv: {x: round, y: source_val, template: stages/methods_plot.json}
   tables:
     cmd: python -m stages.tables
     deps:

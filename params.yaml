@@ -20,7 +20,9 @@ profiles:
       central_dsu, central_rsc, csa_supcon, csa_cdrm, csa_block1, csa_block2, csa_block3, csa_block123, dsu, advstyle,
       am, mixstyle, efdmix, randaug, csa_kl, csa_cofc, fedavg_cnn, am_cnn, am_ccnet, fedprox_cnn, fedprox_ccnet,
       rsc_cnn, rsc_ccnet, scaffold_cnn, scaffold_ccnet, agglomerator, distill, ccnet_1head, ccnet_2heads,
-      control_cells, control_linear, ccnet_eq1, local_only, "*_siglip2", frozen_joined, "small_*"]
+      control_cells, control_linear, ccnet_eq1, local_only, "*_siglip2", frozen_joined, "small_*",
+      jigen, eisnet, masf, dael, l2aot, ddaig, fact, styleneophile, i2adr, domaindrop, fedsam, fedsr, fediir, fedomg,
+      fedadam, fedbn, swad]
     held_out: {demo: [painted]}
     every_domain: [fedavg, mcsad, fedavg_ccnet, frozen_dinov2]
     recipes:
@@ -34,6 +36,9 @@ profiles:
         optimizer: {lr: 0.001, schedule: constant}
         options:
           csac: {private_effort: 1}
+          i2adr: {teacher_effort: 1}
+          l2aot: {critic_effort: 1, width: 8}
+          ddaig: {width: 8}
       fedpartwhole:
         precision: fp32
         image_size: 64
@@ -57,6 +62,9 @@ profiles:
       student_siglip2]
     recipes:
       mcsad: {image_size: 112, rounds: 10, local_steps: 40}
+      pooled:
+        batch_size: 16
+        options: {i2adr: {teacher_effort: 3}, l2aot: {critic_effort: 1, width: 8}, ddaig: {width: 16}}
       fedpartwhole:
         image_size: 112
         rounds: 5
@@ -90,6 +98,14 @@ recipes:
         options: {csa: {eta: 0.3}, supcon: {weight: 1.0}, cdrm: {weight: 0.7}, kl: {weight: 0.7}}
       vlcs:
         options: {csa: {eta: 1.0}, supcon: {weight: 0.3}, cdrm: {weight: 0.3}, kl: {weight: 0.3}}
+  # The centralized rows, at the settings of their own code. A round of one pooled client is an epoch.
+  pooled: {extends: mcsad, clients: {pooled: true}}
+  jigen: {extends: pooled, rounds: 30, batch_size: 128, optimizer: {lr: 0.001, schedule: step}}
+  eisnet: {extends: pooled, batch_size: 64, optimizer: {lr: 0.001, schedule: step}}
+  dael: {extends: pooled, batch_size: 30, optimizer: {lr: 0.002, final_lr: 0}}
+  ddaig: {extends: pooled, rounds: 25, batch_size: 16, optimizer: {lr: 0.0005, schedule: step}}
+  fact: {extends: pooled, rounds: 50, batch_size: 16, optimizer: {lr: 0.001, schedule: step}}
+  domaindrop: {extends: pooled, rounds: 50, batch_size: 64, optimizer: {lr: 0.002, schedule: step}}
   fedpartwhole:
     benchmarks: [pacs, vlcs]
     backbone: mobilenet
@@ -185,6 +201,25 @@ experiments:
   central_efdmix: {recipe: mcsad, components: [efdmix], clients: {pooled: true}, benchmarks: [pacs]}
   central_dsu: {recipe: mcsad, components: [dsu], clients: {pooled: true}, benchmarks: [pacs]}
   central_rsc: {recipe: mcsad, components: [rsc], clients: {pooled: true}}
+  jigen: {recipe: jigen, components: [jigen]}
+  eisnet: {recipe: eisnet, components: [eisnet], benchmarks: [pacs, office_home]}
+  masf: {recipe: pooled, components: [masf], optimizer: {name: adam, lr: 0.00001, weight_decay: 0}, benchmarks: [pacs]}
+  dael: {recipe: dael, components: [dael], benchmarks: [pacs, office_home]}
+  l2aot: {recipe: pooled, components: [l2aot]}
+  ddaig: {recipe: ddaig, components: [ddaig], benchmarks: [pacs, office_home]}
+  fact: {recipe: fact, components: [fact], benchmarks: [pacs, office_home]}
+  styleneophile: {recipe: pooled, components: [styleneophile], benchmarks: [pacs, office_home]}
+  i2adr: {recipe: pooled, components: [i2adr], benchmarks: [pacs]}
+  domaindrop: {recipe: domaindrop, components: [domaindrop]}
+
+  # Later baselines, under MCSAD's recipe
+  fedsam: {recipe: mcsad, components: [fedsam]}
+  fedsr: {recipe: mcsad, components: [fedsr]}
+  fediir: {recipe: mcsad, components: [fediir]}
+  fedomg: {recipe: mcsad, aggregator: fedomg}
+  fedadam: {recipe: mcsad, aggregator: fedadam}
+  fedbn: {recipe: mcsad, components: [fedbn]}
+  swad: {recipe: mcsad, components: [swad]}
 
   # MCSAD's Tables 4 to 7
   csa: {recipe: mcsad, components: [csa], benchmarks: [pacs]}

@@ -19,7 +19,7 @@ from stages.common import REPORTS, start
 EXPECTED = Path("checks/expected_reports.json")
 _COMMITTED = ("tables.md", "metrics.json")
 # EXPECTED holds their hashes. The page is left out: its charts differ from one version of matplotlib to the next.
-_HASHED = ("results.csv", "tables.csv", "tables.tex", "tex/*", "curves/*")
+_HASHED = ("results.csv", "tables.csv", "tables.tex", "tex/*.tex", "curves/*")
 
 
 def reports(update: Annotated[bool, typer.Option("--update", help="Rewrite them.")] = False) -> None:

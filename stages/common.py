@@ -19,11 +19,18 @@ PARTS = Path("data/parts")
 EVALUATED = Path("data/evaluated")
 RUNS = Path("runs")
 REPORTS = Path("reports")
+# Before the name of a further built-in data set, since a user's own may have that name too.
+PUBLIC = "public@"
 
 
 def planned(file: str) -> Any:
     """What `plan` asks of a stage. It is empty if the profile does not need the stage."""
     return read_json(PLAN / f"{file}.json")
+
+
+def images_of(dataset: str) -> Path:
+    is_public = (PLAN / f"data/{PUBLIC}{dataset}.json").exists() and planned(f"data/{PUBLIC}{dataset}")
+    return IMAGES / f"{PUBLIC if is_public else ''}{dataset}"
 
 
 def workspace() -> Path:

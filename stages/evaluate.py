@@ -1,23 +1,26 @@
-from feddg.files import building, digest, file_digest, read_json, write_json
+from feddg.files import building, digest, file_digest, write_json
 from stages.common import EVALUATED, REPORTS, RUNS, planned, start, workspace
 
 
 def evaluate(profile: str) -> None:
     """Add each run's record to the reports, and write DVC's metrics and curves."""
     from feddg.data.benchmarks import BENCHMARKS
+    from feddg.data.further import FURTHER
     from feddg.evaluation.records import write_record
     from feddg.pipeline.report import keep_run, profile_series
-    from feddg.reporting.write import write_metrics
+    from feddg.pipeline.results import read_result
+    from feddg.reporting.write import write_metrics, write_overlay
 
     plan = planned("report")
     with building(EVALUATED / profile) as fresh:
         for experiment in plan["current"]:
             for file in sorted((RUNS / profile / experiment).glob("*/result.json")):
-                result = read_json(file)
+                result = read_result(file.parent)
                 # Reports are committed, and a benchmark's images are not ours to publish.
-                figures = [] if result["dataset"] in BENCHMARKS else file.parent.glob("*.webp")
+                figures = [] if result["dataset"] in (*BENCHMARKS, *FURTHER) else file.parent.glob("*.webp")
                 write_record(workspace() / REPORTS / profile / "records", keep_run(fresh, result, figures))
-        write_metrics(REPORTS / profile, profile_series(REPORTS / profile, plan, fresh))
+        write_metrics(REPORTS / profile, series := profile_series(REPORTS / profile, plan, fresh))
+        write_overlay(REPORTS / profile / "methods.csv", series)
         contents = {file.name: file_digest(file) for file in fresh.rglob("*") if file.is_file()}
         write_json(fresh / "key.json", {"key": digest(contents)[:16]})
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from feddg.evaluation.records import Record, variant
 from feddg.reporting.formats import plain_text
-from feddg.reporting.series import Series
+from feddg.reporting.series import Series, summary_metric
 from feddg.reporting.statistics import heading
-from feddg.reporting.tables import summary_metric, summary_tables
+from feddg.reporting.tables import summary_tables
 
 _HIDDEN_COLUMNS = ("Last round", "MB sent", "Notes")
 _MOST_NOTES = 6

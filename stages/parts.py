@@ -1,7 +1,7 @@
 from functools import cache
 
 from feddg.files import building, digest, work_directory, write_json
-from stages.common import IMAGES, PARTS, importing_torch, planned, start
+from stages.common import PARTS, images_of, importing_torch, planned, start
 
 
 def parts(recipe: str) -> None:
@@ -28,7 +28,7 @@ def _fill(dataset: str, precision: str, keep_aspect: bool, **options: object) ->
 
     settings = validated(Settings, {"parts": options, "precision": precision, "keep_aspect": keep_aspect})
     with open_workers() as workers:
-        return fill_parts(Dataset(IMAGES.resolve() / dataset), settings, work_directory(), workers)
+        return fill_parts(Dataset(images_of(dataset).resolve()), settings, work_directory(), workers)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from feddg.files import building, digest, write_json
 from feddg.meaning import file_meaning
 from feddg.params import Params, read_params
 from feddg.progress import say
-from stages.common import PLAN, importing_torch, start
+from stages.common import PLAN, PUBLIC, importing_torch, start
 
 
 def plan() -> None:
@@ -16,6 +16,7 @@ def plan() -> None:
 
 def write_plan(params: Params) -> None:
     with importing_torch():
+        from feddg.data.further import FURTHER
         from feddg.data.sources import BUILT_IN
         from feddg.pipeline.code import parts_code, script_hash
         from feddg.pipeline.plan import data_needs, plan_tasks, report_plan
@@ -27,9 +28,11 @@ def write_plan(params: Params) -> None:
     code |= {name: file_meaning(stages / f"{name}.py")[:16] for name in ("parts", "train")}
     with building(PLAN) as fresh:
         _ask(fresh, "report", report_plan(params))
-        for dataset in (*BUILT_IN, *params.datasets):
+        for dataset in BUILT_IN | params.datasets:
             if not (needs := data_needs(params, tasks, dataset)) and dataset in params.datasets:
                 say(f"The data set {dataset} is not used: name it in only.datasets or in the profile.")
+            if dataset in FURTHER:
+                _ask(fresh, f"data/{PUBLIC}{dataset}", {} if dataset in params.datasets else needs, code["download"])
             _ask(fresh, f"data/{dataset}", needs, code["download"])
         splits: dict[str, dict[str, object]] = {name: {} for name in params.experiments}
         parts: dict[str, dict[str, dict[str, object]]] = {name: {} for name in params.recipes}

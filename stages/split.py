@@ -1,5 +1,5 @@
 from feddg.files import building, digest, write_json
-from stages.common import IMAGES, SPLITS, planned, start
+from stages.common import SPLITS, images_of, planned, start
 
 
 def split() -> None:
@@ -14,7 +14,7 @@ def split() -> None:
             for name, values in wanted.items():
                 options = SplitOptions(**values)
                 if (file := f"{name}-{options.name}.json") not in hashes:
-                    dataset = Dataset(IMAGES / name)
+                    dataset = Dataset(images_of(name))
                     write_split(fresh / file, dataset, made := make_split(dataset, options))
                     hashes[file] = digest(
                         dataset.digest, dataset.warnings, [vars(item) for item in dataset.items], made

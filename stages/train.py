@@ -2,8 +2,8 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from feddg.files import building, read_json, work_directory, write_json
-from stages.common import IMAGES, RUNS, SPLITS, importing_torch, leave_out, planned, start
+from feddg.files import building, read_json, work_directory
+from stages.common import RUNS, SPLITS, images_of, importing_torch, leave_out, planned, start
 
 if TYPE_CHECKING:
     from feddg.pipeline.job import Finished, Job
@@ -18,13 +18,13 @@ def train(profile: str, experiment: str) -> None:
         import timm.optim  # noqa: F401  Forked workers need not import it again.
 
         from feddg.pipeline.grid import run_jobs
-        from feddg.pipeline.job import RESULT
+        from feddg.pipeline.results import write_result
         from feddg.pipeline.workers import open_workers
 
     jobs = planned_jobs(experiment)
     with open_workers() as workers, building(RUNS / profile / experiment) as fresh:
         for number, done in enumerate(finished := run_jobs(jobs, work_directory(), workers)):
-            write_json(fresh / f"{number:03}" / RESULT, done.result)
+            write_result(fresh / f"{number:03}", done.result)
             for figure in done.figures:
                 shutil.copy(figure, fresh / f"{number:03}")
         if any(job.keep_weights for job in jobs):
@@ -47,7 +47,7 @@ def planned_jobs(experiment: str) -> "list[Job]":
 
     jobs, splits = [], read_json(SPLITS / "experiments" / f"{experiment}.json")
     for name, task in planned(f"train/{experiment}").items():
-        dataset = Dataset(IMAGES.resolve() / name)
+        dataset = Dataset(images_of(name).resolve())
         split = read_split(SPLITS / splits[name]["file"], dataset)
         jobs += Task.from_description(experiment, name, task).jobs(dataset, split)
     return jobs

@@ -20,7 +20,7 @@ from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 from feddg.pipeline import job
 from feddg.plugins import plugin_names
-from tests.support import ENCODER, TINY, TINY_ENCODER, TINY_PARTS, job_for, write_untrained
+from tests.support import ENCODER, TINY, TINY_ENCODER, TINY_PARTS, job_for, role_of, write_untrained
 
 FILE = Path(__file__).with_name("reference.json")
 # Of the change in the weights, relative to its length; and of each loss, relative if it is above 1.
@@ -40,22 +40,23 @@ _OPTIONS = {
     "balanced": {"clients.per_domain": 2, "clients.label_skew": 0.3},
     "cdrm": {"options.cdrm.weight": 100},
     "csa": _ASCENT,
+    "fediir": {"options.fediir.weight": 1},
+    "ddaig": {"options.ddaig": {"warmup": 0, "width": 4, "strength": 2}},
+    "fedbn": {"rounds": 3, "local_steps": 10, "optimizer.lr": 0.1},
     "fedprox": {"options.fedprox.mu": 20},
     "ga": {"local_steps": 20, "options.ga.step": 1, "optimizer.lr": 0.05},
     "kl": {"options.kl.weight": 100},
     "scaffold": {"rounds": 3, "clients.share": 0.7},
 }
-_AGGREGATORS = ("csac", "ga", "scaffold")
 _OWN_CASE = ("distill", "fedavg", "heads", "ridge", "styles", "weighted_ridge", "ridge_fedavg", "teacher")
 # One has noise that no seed fixes, and one changes no weight.
 NO_CASE = ("private_means", "zero_shot")
 
 # Case -> experiment, settings
 CASES = {
-    name: ("fedavg", _TINY | _OPTIONS.get(name, {}) | role)
+    name: ("fedavg", _TINY | _OPTIONS.get(name, {}) | role_of(name))
     for name in plugin_names("feddg.methods", "METHOD")
     if name not in _OWN_CASE + NO_CASE
-    for role in [{"aggregator": name} if name in _AGGREGATORS else {"components": [name]}]
 } | {
     "fedavg": ("fedavg", _TINY),
     "mcsad": ("mcsad", _TINY | _ASCENT),

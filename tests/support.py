@@ -18,6 +18,7 @@ from feddg.data.examples import Batch
 from feddg.data.split import make_split
 from feddg.device import select_device
 from feddg.message import Message
+from feddg.methods.base import method_type
 from feddg.models.tiny_cnn import TinyCNN
 from feddg.params import nested, read_params
 from feddg.pipeline.job import WEIGHTS, Job, run_job
@@ -34,6 +35,9 @@ TINY = {
     "precision": "fp32",
     "optimizer.lr": 0.02,
     "options.csac.private_effort": 1,
+    "options.i2adr.teacher_effort": 1,
+    "options.l2aot": {"critic_effort": 1, "width": 4},
+    "options.ddaig": {"warmup": 1, "width": 4},
 }
 TINY_PARTS = {
     "parts.variant": "fast",
@@ -50,6 +54,13 @@ PRESETS = read_params()
 
 def settings_for(experiment, base=TINY, changes=None):
     return resolve([*PRESETS.layers(experiment, "", None), nested(base | (changes or {}))])
+
+
+def role_of(method):
+    """The settings that turn it on."""
+    kind = method_type(method)
+    role = {"aggregator": method} if kind.aggregates else {"components": [method]}
+    return role | ({"clients.pooled": True} if kind.pooled_only else {})
 
 
 def job_for(dataset, experiment="fedavg", changes=None, *, base=TINY, held_out="painted", seed=0):

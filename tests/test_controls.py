@@ -37,7 +37,7 @@ def test_a_fit_on_some_sites_is_shared_by_folds_and_scored_on_each_other_site(da
     for domain, scored in result["elsewhere"].items():
         assert all(path.startswith(domain) for path in scored["images"]["path"])
         labels = [dataset.classes.index(label) for label in scored["images"]["label"]]
-        again = Summary.of(np.log(scored["images"]["probabilities"]), labels)
+        again = Summary.of(scored["images"]["logits"], labels)
         assert again.confusion.tolist() == scored["selected"]["confusion"]
         assert Summary.from_json(scored["summary"]).describe() == scored["selected"]
 
@@ -45,7 +45,7 @@ def test_a_fit_on_some_sites_is_shared_by_folds_and_scored_on_each_other_site(da
 def test_a_fit_on_all_sites_but_one_is_that_fold(dataset, tmp_path):
     fold = job_for(dataset)
     whole, done = run_job(fold.only_on(*fold.sources), tmp_path), run_job(fold, tmp_path)
-    assert whole.result["elsewhere"]["painted"]["images"] == done.result["images"]
+    np.testing.assert_equal(whole.result["elsewhere"]["painted"]["images"], done.result["images"])
     assert done.settings == fold.settings
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -76,10 +77,10 @@ def test_a_run_gives_the_same_bits_with_any_number_of_workers(drawn, tmp_path, m
         monkeypatch.setenv("FEDDG_WORKERS", count)
         feddg.run(drawn, tmp_path / count, experiment="mcsad", settings=TINY)
     files = [file.relative_to(tmp_path / "1") for file in tmp_path.glob("1/[mp]*/**/*.[cs]*")]
-    assert len(files) == 5 + 4
+    assert len(files) == 2 * 5 + 4
     assert all((tmp_path / "1" / file).read_bytes() == (tmp_path / "3" / file).read_bytes() for file in files)
     said = capsys.readouterr().err
-    assert said.count("Runs: 4 with a domain left out and 1 on all domains; 0 done already") == 2
+    assert said.count("Runs of mcsad: 4 with a domain left out and 1 on all domains; 0 done already") == 2
     assert said.count("left for training") == 2
 
 
@@ -87,7 +88,7 @@ def test_scoring_in_shares_gives_the_same_bits(dataset, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "_IMAGES_IN_A_SHARE", 32)
     monkeypatch.setattr(job.Job, "held_out_rows", list(range(60)))
     alone, shared = (job.run_job(job_for(dataset), tmp_path / str(count), count).result for count in (1, 2))
-    assert (alone["images"], alone["selected"]) == (shared["images"], shared["selected"])
+    np.testing.assert_equal((alone["images"], alone["selected"]), (shared["images"], shared["selected"]))
 
 
 def test_the_last_runs_share_the_spare_cores():

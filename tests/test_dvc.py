@@ -80,7 +80,9 @@ def test_a_second_repro_runs_nothing(repository):
     assert ran(repository, "repro") == set()
     metrics = json.loads(dvc(repository, "metrics", "show", "--json"))[""]["data"]
     assert metrics["reports/demo/metrics.json"]["data"]["dsu"]["mine"]["source_val"] >= 0
-    assert "source_val" in dvc(repository, "plots", "show", "--json")
+    (overlay,) = json.loads(dvc(repository, "plots", "show", "--json"))["data"]["reports/demo/methods.csv"]
+    assert overlay["content"]["encoding"]["color"]["field"] == "experiment"
+    assert {point["experiment"] for point in overlay["content"]["data"]["values"]} == {"fedavg", "dsu"}
 
 
 def test_a_fresh_clone_pulls_the_results_and_runs_nothing(repository, tmp_path):

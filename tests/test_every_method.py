@@ -15,6 +15,7 @@ from tests.support import (
     TINY_ENCODER,
     TINY_PARTS,
     job_for,
+    role_of,
     same_bits,
     settings_for,
     site_names,
@@ -28,8 +29,6 @@ SPECIAL = {
     "ridge": ("frozen_dinov2", TINY_PARTS),
     "ga": ("ga", TINY | {"rounds": 3}),
     "csac": ("csac", TINY),
-    "scaffold": ("fedavg", TINY | {"aggregator": "scaffold"}),
-    "fedavg": ("fedavg", TINY),
     "weighted_ridge": ("frozen_siglip2", TINY_ENCODER),
     "ridge_fedavg": ("lora_mcsad_siglip2", TINY_ENCODER),
     "private_means": ("private_siglip2", TINY_ENCODER),
@@ -38,10 +37,11 @@ SPECIAL = {
 # Two only carry messages for other methods, and one trains nothing.
 CARRIERS = ("heads", "styles", "zero_shot")
 METHODS = {
-    name: SPECIAL.get(name, ("fedavg", TINY | {"components": [name]}))
+    name: SPECIAL.get(name, ("fedavg", TINY | role_of(name)))
     for name in plugin_names("feddg.methods", "METHOD")
     if name not in CARRIERS
 }
+FEDERATED = [name for name, (_, settings) in METHODS.items() if "clients.pooled" not in settings]
 ON_TINY = [name for name, (_, settings) in METHODS.items() if settings.get("backbone") == "tiny_cnn"]
 
 
@@ -86,7 +86,7 @@ def test_a_run_killed_in_its_last_round_repeats_only_that_round(dataset, work, t
     assert not list((tmp_path / "checkpoints").glob("*/*"))
 
 
-@pytest.mark.parametrize("name", ON_TINY)
+@pytest.mark.parametrize("name", [name for name in ON_TINY if name in FEDERATED])
 def test_clients_in_forked_processes_give_the_same_bits(name, dataset, work, tmp_path):
     result, weights = run(name, dataset, work)
     experiment, base = METHODS[name]
@@ -103,7 +103,7 @@ def two_sources(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ON_TINY, "ridge", "weighted_ridge"])
+@pytest.mark.parametrize("name", [*(name for name in ON_TINY if name in FEDERATED), "ridge", "weighted_ridge"])
 def test_two_sources_as_a_hundred_skewed_clients(name, two_sources, work):
     clients = {"clients": {"per_domain": 50, "share": 0.05, "label_skew": 0.5, "mixing": 0.2}}
     size = {"options.ridge": {"penalties": [1], "scales": [8]}} if name == "ridge" else {}

@@ -192,12 +192,11 @@ def test_a_pooled_batch_tells_its_domains_apart(dataset, tmp_path):
     assert (batch.domains.bincount().tolist(), batch.groups.bincount().tolist()) == ([20] * 3, [2] * 30)
 
 
-@pytest.mark.parametrize("name", ["smoothing", "fedsam", "fedadam"])
-def test_the_examples_stand_in_the_manual_and_pass_the_checks(name, examples):
-    source = (ROOT / f"plugins/{name}.py").read_text()
+def test_the_example_stands_in_the_manual_and_passes_the_checks(examples):
+    source = (ROOT / "plugins/smoothing.py").read_text()
     assert not re.search(r"\bAny\b", source)
     assert source[source.rindex("\nclass ") : source.index("\n\nMETHOD")] in (ROOT / "docs/extending.md").read_text()
-    feddg.check_method(name)
+    feddg.check_method("smoothing")
 
 
 @pytest.mark.parametrize(("method", "cause"), [(Unseeded, "when it runs again"), (Forgetful, "stopped and resumed")])
@@ -219,30 +218,6 @@ def test_a_plain_name_and_an_import_path_are_one_method(dataset, tmp_path, examp
     )
     assert same_bits(plain[1], long[1])
     assert timeless(plain[0]["curve"]) != timeless(train(dataset, tmp_path)[0]["curve"])
-
-
-def test_fedsam_steps_along_the_gradient_from_uphill(examples):
-    """For w²/2 at w = 3, the gradient at w + ρ is 3.5."""
-    from fedsam import FedSAM, SAMOptions
-
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.constant_(model.weight, 3)
-
-    def backward(batch):
-        (loss := model.weight.square().sum() / 2).backward()
-        return loss.detach()
-
-    loss = FedSAM(SAMOptions(rho=0.5)).take_gradient(type("Client", (), {"model": model}), None, backward)
-    assert (loss.item(), model.weight.item(), model.weight.grad.item()) == pytest.approx((4.5, 3, 3.5))
-
-
-def test_fedadam_steps_parameters_and_averages_buffers(dataset, tmp_path, examples):
-    plain, stepped = (
-        train(dataset, tmp_path, changes={"aggregator": name, "rounds": 1})[1] for name in ("fedavg", "fedadam")
-    )
-    assert torch.equal(plain["blocks.0.1.running_var"], stepped["blocks.0.1.running_var"])
-    change = plain["blocks.0.1.weight"] - 1
-    torch.testing.assert_close(stepped["blocks.0.1.weight"], 1 + 0.01 * 0.1 * change / (0.1 * change.abs() + 1e-3))
 
 
 def test_a_users_backbone_trains_and_ships(drawn, tmp_path):

@@ -18,7 +18,7 @@ from feddg.flower.study import STUDY, Study, read_study
 from feddg.flower.trust import foreign
 from feddg.message import Message, tensor_bytes
 from tests.support import TINY, command, same_bits, train, write_images
-from tests.test_every_method import METHODS
+from tests.test_every_method import FEDERATED, METHODS
 
 SITES = ("flat", "neon", "outline", "painted")
 CLASSES = ("person", "car", "fish", "flower", "house")
@@ -69,7 +69,7 @@ def no_pauses(monkeypatch):
 
 
 # Noise is new in every run, so test_flower_privacy.py has private_means.
-@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("distill", "private_means")])
+@pytest.mark.parametrize("name", [name for name in FEDERATED if name not in ("distill", "private_means")])
 def test_flower_gives_each_methods_in_process_result(name, drawn, dataset, encoder, tmp_path):
     experiment, settings = METHODS[name]
     post = Direct(tmp_path / "study")

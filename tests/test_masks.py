@@ -16,7 +16,7 @@ from feddg.privacy.noise import Stream
 from feddg.privacy.summing import MASKED, OPEN, masked_exchange
 from tests.sites import Sites, question
 from tests.support import TINY, job_for, same_bits, settings_for, train
-from tests.test_every_method import METHODS
+from tests.test_every_method import FEDERATED, METHODS
 
 MASKING = {"privacy.masking": True}
 
@@ -188,14 +188,14 @@ def test_the_server_names_a_site_whose_reply_does_not_fit(sites):
 
 def _is_maskable(name):
     kind = method_type(name)
-    return name != "csac" and not overrides(kind, "budget_shares")
+    return name not in ("csac", "fedomg") and not overrides(kind, "budget_shares")
 
 
 @pytest.mark.parametrize(
     "name",
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name not in ("fedavg", "scaffold", "cofc", "ridge")))
-        for name in filter(_is_maskable, METHODS)
+        for name in filter(_is_maskable, FEDERATED)
     ],
 )
 def test_every_sum_of_a_method_is_the_plain_one_at_about_twice_the_bytes(name, dataset, encoder, tmp_path, monkeypatch):

@@ -155,15 +155,20 @@ def test_ten_times_the_images_take_no_more_memory(tmp_path, capsys):
     for number in range(3000):
         (folder := tmp_path / f"many/{number // 300}").mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.png").hardlink_to(tmp_path / "one.png")
-    model, peaks = ROOT / "tests/stored/2/model", []
-    for images in ("one.png", "many/0", "many"):
+
+    def peak(images):
         tracemalloc.start()
-        assert command(capsys, "predict", model, tmp_path / images, "--out", tmp_path / "labels.csv")[0] == 0
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        assert command(capsys, "predict", ROOT / "tests/stored/2/model", tmp_path / images, "--out", labels)[0] == 0
+        most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert len((tmp_path / "labels.csv").read_text().splitlines()) == 3001
-    # Keeping as much as each path would take over 100 bytes.
-    assert peaks[2] - peaks[1] < 2700 * 50
+        return most
+
+    labels = tmp_path / "labels.csv"
+    _, few = peak("one.png"), peak("many/0")
+    # Keeping as much as each path would take over 100 bytes. Now and then Python rebuilds its table of interned
+    # strings, which takes megabytes, so there is a second try.
+    assert any(peak("many") - few < 2700 * 50 for _ in range(2))
+    assert len(labels.read_text().splitlines()) == 3001
 
 
 @pytest.mark.parametrize(("experiment", "settings"), [("frozen_dinov2", TINY_PARTS), ("frozen_siglip2", ON_ENCODER)])

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from feddg.pipeline.conformance import check_method
     from feddg.pipeline.predict import load_bundle
     from feddg.pipeline.run import run
+    from feddg.ranges import Range
 
 __all__ = [
     "Backbone",
@@ -26,6 +27,7 @@ __all__ = [
     "Method",
     "Options",
     "Pass",
+    "Range",
     "Round",
     "Server",
     "adapt",
@@ -41,6 +43,7 @@ _HOMES = {
     **dict.fromkeys(["Client", "Method", "Pass", "Round", "Server"], "methods.base"),
     **dict.fromkeys(["Backbone", "BlockBackbone"], "models.base"),
     "Options": "options",
+    "Range": "ranges",
     "adapt": "pipeline.adapt",
     "check_method": "pipeline.conformance",
     "load_bundle": "pipeline.predict",

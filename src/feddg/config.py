@@ -179,6 +179,8 @@ def _check_composition(settings: Settings) -> None:
             raise FedDGError(f"{name} needs {TRAITS[trait]}, and the backbone {settings.backbone} has none")
         if kind.federated_only and settings.clients.pooled:
             raise FedDGError(f"{name} needs several clients, and clients.pooled makes one")
+        if kind.pooled_only and not settings.clients.pooled:
+            raise FedDGError(f"{name} needs several source domains in one batch: set clients.pooled=true")
         if kind.reads_pixels and settings.image_size == 0:
             raise FedDGError(f"{name} works on pixels, and the backbone {settings.backbone} reads none")
         if clash := next((other for other in kind.excludes if other in methods), None):

@@ -13,6 +13,10 @@ class FedDGError(Exception):
     """Bad input or a failed run. The message names the cause and needs no traceback."""
 
 
+class Diverged(FedDGError):
+    """Training reached NaN or infinity. A search goes on without that trial."""
+
+
 @contextmanager
 def naming_lack_of_memory(advice: str = "") -> Iterator[None]:
     try:

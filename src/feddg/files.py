@@ -20,13 +20,14 @@ from feddg.errors import FedDGError
 _SEAL = ".hashes.json"
 
 
-def write_file(path: Path, content: bytes | str) -> None:
+def write_file(path: Path, content: bytes | str | Iterator[str]) -> None:
     """Replace `path` whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            for piece in [content] if isinstance(content, bytes | str) else content:
+                file.write(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

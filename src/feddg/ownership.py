@@ -21,7 +21,11 @@ _OF_A_RUN = {
     "results.csv": rb"experiment,dataset,held_out,seed,accuracy,source_val,n_test,rounds,image_size,",
     "tables.csv": rb"table,dataset,method,kind,column,value\n",
     "tables.md": rb"# feddg on ",
-    "*.tex": rb"\\begin{table\*}\n\\centering\n\\caption{[^\n]*\n\\begin{adjustbox}.*round chosen on source validation",
+    "*.tex": rb"\\begin{table\*}\n\\centering\n\\caption{[^\n]*\n(\\label[^\n]*\n)?"
+    rb"\\begin{adjustbox}.*round chosen on source validation",
+    "tex/all-tables.tex": rb"\\documentclass{article}\n\\usepackage{booktabs,adjustbox}\n",
+    "tex/figure-*.tex": rb"\\begin{figure}\n\\centering\n\\includegraphics",
+    "tex/figure-*.pdf": rb"%PDF.*Matplotlib pdf backend",
     "metrics.json": rb"{\n.*\"megabytes_up\"",
     "curves/*.csv": rb"round,source_val,source_loss,loss\n",
     "model.json": rb"{\n \"format\": .*\"weights_sha256\".*\"frozen_sha256\"",

@@ -59,6 +59,16 @@ class Table(Options):
     # Add the best round on the held-out domain, and the parameter counts.
     oracle: bool = False
     parameters: bool = False
+    # A row to test the others against. The table then gives standard errors, ranks and costs.
+    baseline: str = ""
+    # A paper's table, such as `mcsad_1`, under whose rows these stand.
+    paper: str = ""
+    # In LaTeX, leave what stands between two $ in the title and the labels as it is.
+    maths: bool = False
+
+    @property
+    def labelled(self) -> dict[str, str]:
+        return self.rows if isinstance(self.rows, dict) else {experiment: experiment for experiment in self.rows}
 
 
 class Params(Options):

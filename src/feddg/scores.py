@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from functools import reduce
+from operator import add
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import ArrayLike
 Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "average_precision", "ece", "loss"]
 
 SCORE_BINS, CONFIDENCE_BINS = 256, 15
+_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Summary:
     @classmethod
     def of(cls, logits: ArrayLike, labels: ArrayLike) -> "Summary":
         """`logits` is [N, classes]."""
+        logits, labels = np.asarray(logits), np.asarray(labels)
+        return reduce(add, (cls._of(logits[rows], labels[rows]) for rows in shares(len(labels))))
+
+    @classmethod
+    def _of(cls, logits: ArrayLike, labels: ArrayLike) -> "Summary":
         logs, labels = log_probabilities(logits), np.asarray(labels, np.int64)
         classes, predicted, confidence = np.arange(logs.shape[1]), logs.argmax(axis=1), np.exp(logs.max(axis=1))
         confusion = np.zeros((len(classes), len(classes)), np.int32)
@@ -88,6 +96,11 @@ class Summary:
             for rate in self.rates().swapaxes(0, 1).tolist()
         )
         return self.metrics() | {"per_class": found, "specificity": spared, "confusion": self.confusion.tolist()}
+
+
+def shares(images: int) -> list[slice]:
+    """Rows to work on at a time, so that the copies of hundreds of classes' scores stay small. There is always one."""
+    return [slice(start, start + _AT_ONCE) for start in range(0, max(images, 1), _AT_ONCE)]
 
 
 def log_probabilities(logits: ArrayLike) -> np.ndarray:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from feddg.cli import adapt, data, model, train
+from feddg.cli import adapt, data, model, study, train
 from feddg.errors import exit_on_error
 from feddg.flower.commands import app as flower_app
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(flower_app, name="flower")
-for command in (*data.COMMANDS, *train.COMMANDS, *model.COMMANDS, *adapt.COMMANDS):
+for command in (*data.COMMANDS, *train.COMMANDS, *study.COMMANDS, *model.COMMANDS, *adapt.COMMANDS):
     app.command()(command)
 
 

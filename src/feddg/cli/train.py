@@ -1,7 +1,9 @@
 """The commands that train."""
 
+import shlex
 import sys
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +18,8 @@ def run(
     data: Data,
     out: Annotated[Path, Option(help="The folder for results, the report and the models.")],
     experiment: Annotated[
-        str | None, Option(help="A name from params.yaml. By default the source sites choose among several.")
+        str | None,
+        Option(help="A name from params.yaml, or NAME+METHOD. By default the source sites choose among several."),
     ] = None,
     held_out: Annotated[list[str] | None, Option(help="Leave out only this domain. Repeatable.")] = None,
     assignments: Assignments = None,
@@ -85,25 +88,37 @@ def grid(
         int | None, Option(min=1, help="Local processes; FEDDG_WORKERS, or one per GPU or core.")
     ] = None,
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address; FEDDG_SCHEDULER.")] = None,
+    slurm: Annotated[int | None, Option(min=1, help="Submit this many SLURM jobs, each a Dask worker.")] = None,
+    sbatch: Annotated[str, Option(help="With --slurm: flags for sbatch, as in --sbatch='--gpus=1 --time=1-0'.")] = "",
+    host: Annotated[str | None, Option(help="With --slurm: this machine's address for the nodes.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List what is done and left, and estimate the time.")] = False,
     device: DeviceName = None,
 ) -> None:
     """In a checkout, do a profile's runs on several workers. `dvc repro` then only collects them."""
+    from feddg.errors import FedDGError
     from feddg.files import work_directory
     from feddg.params import read_params
     from feddg.pipeline.estimate import describe_progress
     from feddg.pipeline.grid import fill_grid, grid_jobs
+    from feddg.pipeline.slurm import slurm_workers
     from feddg.pipeline.workers import open_workers
 
     sys.path.append(str(Path("plugins").resolve()))
     only = {"experiments": experiment, "datasets": dataset, "held_out": held_out, "seeds": seed}
     params = read_params(Path("params.yaml")).sliced(profile, **only)
     work = work_directory()
-    with open_workers(workers, scheduler) as pool, grid_jobs(params, work) as jobs:
-        if dry_run:
-            typer.echo("\n".join(describe_progress(jobs, work, pool)))
-        else:
-            fill_grid(jobs, work, pool)
+    if (workers or scheduler) if slurm else (sbatch or host):
+        raise FedDGError("--sbatch and --host go with --slurm, and --slurm with neither --workers nor --scheduler")
+    try:
+        flags = shlex.split(sbatch)
+    except ValueError as error:
+        raise FedDGError(f"cannot read --sbatch: {error}") from error
+    with open_workers(1 if slurm else workers, scheduler) as pool, grid_jobs(params, work) as jobs:
+        if dry_run or slurm:
+            typer.echo("\n".join(describe_progress(jobs, work, pool, slurm)))
+        if not dry_run:
+            with slurm_workers(slurm, flags, work, host) if slurm else nullcontext(pool) as chosen:
+                fill_grid(jobs, work, chosen)
             typer.echo(f"{len(jobs)} runs are in {work}. `dvc repro` on the same profile collects them.")
 
 

@@ -97,7 +97,8 @@ def _reading(archive: Path) -> Iterator[None]:
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    reader = {".zip": _zip_members, ".parquet": _parquet_members}.get(archive.suffix.lower(), _tar_members)
+    readers = {".zip": _zip_members, ".parquet": _parquet_members, ".txt": _as_it_is}
+    reader = readers.get(archive.suffix.lower(), _tar_members)
     total = 0
     for count, (name, size, content) in enumerate(progress(reader(archive), archive.name, unit="file"), start=1):
         parts = _parts(name)
@@ -125,6 +126,12 @@ def _too_large(archive: Path) -> FedDGError:
         f"the archive {archive} unpacks to more than the limit of {MAX_BYTES // 10**9} GB or {MAX_FILES:,} files: "
         "unpack it yourself and name the folder"
     )
+
+
+def _as_it_is(file: Path) -> Iterator[Member]:
+    """A list that is published beside the archives."""
+    with file.open("rb") as content:
+        yield file.name, file.stat().st_size, content
 
 
 def _zip_members(archive: Path) -> Iterator[Member]:

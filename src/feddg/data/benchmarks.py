@@ -1,6 +1,10 @@
 """PACS, Office-Home and VLCS: what each must hold, and where it is published."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from feddg.data.scan import Found
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,11 @@ class Benchmark:
     # Other spellings of its domains, and of its folder or archive, in lower-case letters and digits.
     domain_aliases: dict[str, str]
     aliases: tuple[str, ...]
+    # For one with a layout of its own: the images under a folder.
+    lister: "Callable[[Benchmark, Path], list[Found]] | None" = None
 
 
-def _drive(identifier: str, name: str, checksum: str | None = None) -> tuple[RemoteFile]:
+def on_drive(identifier: str, name: str, checksum: str | None = None) -> tuple[RemoteFile]:
     url = f"https://drive.usercontent.google.com/download?id={identifier}&export=download&confirm=t"
     return (RemoteFile(url, name, checksum),)
 
@@ -66,7 +72,7 @@ BENCHMARKS = {
         ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person"),
         (
             Source(_hub("flwrlabs/pacs", "394113073258ead631f617d2e13bb377c0715c4b", 1, _PACS_SHA256)),
-            Source(_drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", "PACS.zip", "md5:fd5db817f7cdafeef3bfd525aaf9b42e")),
+            Source(on_drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", "PACS.zip", "md5:fd5db817f7cdafeef3bfd525aaf9b42e")),
         ),
         {},
         ("pacs",),
@@ -78,7 +84,7 @@ BENCHMARKS = {
         (
             Source(_hub("flwrlabs/office-home", "d430d44779e929b335be368ab3456484e5de36bb", 3)),
             Source(
-                _drive(
+                on_drive(
                     "1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC",
                     "OfficeHomeDataset_10072016.zip",
                     "md5:b1c14819770c4448fd5b6d931031c91c",
@@ -93,8 +99,10 @@ BENCHMARKS = {
         {"caltech": 1415, "labelme": 2656, "pascal": 3376, "sun": 3282},
         ("bird", "car", "chair", "dog", "person"),
         (
-            Source(_drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", "VLCS.tar.gz", "md5:8870171eba660927d9668f4e515928e4")),
-            Source(_drive("1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd", "vlcs.zip"), has_published_split=True),
+            Source(
+                on_drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", "VLCS.tar.gz", "md5:8870171eba660927d9668f4e515928e4")
+            ),
+            Source(on_drive("1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd", "vlcs.zip"), has_published_split=True),
         ),
         {"caltech101": "caltech", "sun09": "sun", "voc2007": "pascal"},
         ("vlcs",),

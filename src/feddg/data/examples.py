@@ -22,6 +22,9 @@ class Batch:
     def with_images(self, images: Tensor) -> "Batch":
         return replace(self, images=images)
 
+    def rows(self, mask: Tensor) -> "Batch":
+        return replace(self, **{name: value[mask] for name, value in vars(self).items() if value is not None})
+
     def with_view(self, images: Tensor) -> "Batch":
         """Twice as long: these images, and then another view of each."""
         twice = {name: None if value is None else torch.cat([value, value]) for name, value in vars(self).items()}

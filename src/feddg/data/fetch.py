@@ -17,11 +17,9 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 def fetch_from_hub(remote: HubFile) -> Path:
     """Into the hub's own cache, which every work directory shares."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    _without_telemetry()
     from huggingface_hub import constants, hf_hub_download
 
-    # The variable comes too late if another library has imported the hub.
-    constants.HF_HUB_DISABLE_TELEMETRY = True
     name = f"{remote.path} of {remote.repository} on Hugging Face"
     for again in (False, True):
         try:
@@ -37,6 +35,26 @@ def fetch_from_hub(remote: HubFile) -> Path:
         if not expected or (found := file_digest(file)) == expected:
             return file
     raise FedDGError(f"{name} has the wrong checksum: sha256 is {found}, not {expected}")
+
+
+def hub_files(repository: str, revision: str) -> list[HubFile]:
+    """All of a data set's, at the commit that `revision` now means."""
+    _without_telemetry()
+    from huggingface_hub import HfApi
+
+    try:
+        found = HfApi().dataset_info(repository, revision=revision)
+    except Exception as error:  # As above.
+        raise FedDGError(f"the data set {repository} on Hugging Face {_failure(error)}") from error
+    return [HubFile(repository, str(found.sha), file.rfilename) for file in found.siblings or ()]
+
+
+def _without_telemetry() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import constants
+
+    # The variable comes too late if another library has imported the hub.
+    constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 def fetch_url(remote: RemoteFile, downloads: Path) -> Path:

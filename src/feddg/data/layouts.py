@@ -19,20 +19,16 @@ def simplified(name: str) -> str:
 
 def list_benchmark(benchmark: Benchmark, folder: Path, lists: Path | None = None) -> Listing:
     """`lists` is another folder that may hold PACS's published lists."""
-    roots = _roots(benchmark, folder, _SEARCH_DEPTH)
-    if not roots:
-        raise FedDGError(
-            f"{folder} holds no folder with the domains of {benchmark.name}: {', '.join(benchmark.counts)}"
-        )
-    if len(roots) > 1:
-        raise FedDGError(f"{roots[0]} and {roots[1]} both look like {benchmark.name}: keep one, or name the one to use")
+    if benchmark.lister:
+        return _counted(benchmark, benchmark.lister(benchmark, folder))
+    root, domains = domain_folders(benchmark, folder)
     listed = _published_lists([folder, *([lists] if lists else [])])
     labels = {simplified(name): name for name in benchmark.classes}
     labels |= {str(number): name for number, name in enumerate(benchmark.classes)}
     images, others = [], []
-    for domain, domain_folder in _domains(benchmark, roots[0]).items():
+    for domain, domain_folder in domains.items():
         files, rest = sort_files(domain_folder)
-        others += [file.relative_to(roots[0]) for file in rest]
+        others += [file.relative_to(root) for file in rest]
         for file in files:
             *above, class_folder, name = ("", *file.relative_to(domain_folder).parts)
             part = above[-1].lower() if above else ""
@@ -43,14 +39,36 @@ def list_benchmark(benchmark: Benchmark, folder: Path, lists: Path | None = None
                 raise FedDGError(f"{file} is in no class folder of {benchmark.name}")
             original = re.sub(r"~.*(?=\.)", "", name)
             published = part if part in _PUBLISHED_PARTS else listed.get(f"{domain}/{label}/{original}")
-            images.append(Found(file, printable(file.relative_to(roots[0]).as_posix()), domain, label, published))
+            images.append(Found(file, printable(file.relative_to(root).as_posix()), domain, label, published))
     counts = Counter(found.domain for found in images)
     for domain, expected in benchmark.counts.items():
         if counts[domain] != expected:
             raise FedDGError(
-                f"{roots[0]} has {counts[domain]:,} images of {domain}, where {benchmark.name} has {expected:,}"
+                f"{root} has {counts[domain]:,} images of {domain}, where {benchmark.name} has {expected:,}"
             )
     return Listing(images, passed_over(others), keep_truncated=True)
+
+
+def domain_folders(benchmark: Benchmark, folder: Path) -> tuple[Path, dict[str, Path]]:
+    """With the folder that holds them."""
+    roots = _roots(benchmark, folder, _SEARCH_DEPTH)
+    if not roots:
+        raise FedDGError(
+            f"{folder} holds no folder with the domains of {benchmark.name}: {', '.join(benchmark.counts)}"
+        )
+    if len(roots) > 1:
+        raise FedDGError(f"{roots[0]} and {roots[1]} both look like {benchmark.name}: keep one, or name the one to use")
+    return roots[0], _domains(benchmark, roots[0])
+
+
+def _counted(benchmark: Benchmark, images: list[Found]) -> Listing:
+    """Copies of these with other counts are in wide use, so a difference is told and not refused."""
+    counts = Counter(found.domain for found in images)
+    if empty := next((domain for domain in benchmark.counts if not counts[domain]), None):
+        raise FedDGError(f"this copy of {benchmark.name} has no image of {empty}")
+    odd = [f"{d} has {counts[d]:,}, not {usual:,}" for d, usual in benchmark.counts.items() if counts[d] != usual]
+    remark = f"this copy of {benchmark.name} has other counts of images than the usual one: {'; '.join(odd)}"
+    return Listing(images, [remark] * bool(odd), keep_truncated=True)
 
 
 def is_benchmark(benchmark: Benchmark, folder: Path) -> bool:

@@ -9,17 +9,19 @@ from feddg.data.archives import SUFFIXES, doubtful_names, is_archive, unpack
 from feddg.data.benchmarks import BENCHMARKS
 from feddg.data.columns import ColumnNames, columns_of
 from feddg.data.download import obtain, published_lists
+from feddg.data.further import FURTHER
 from feddg.data.groups import with_groups
 from feddg.data.label_files import list_file, list_folder
 from feddg.data.layouts import is_benchmark, list_benchmark
 from feddg.data.remarks import printable, some
 from feddg.data.scan import Found, Listing, clean_name, passed_over, scan_folder, sort_files
+from feddg.data.shards import HUB, fetch_shards, list_shards, own_shards
 from feddg.data.sheets import is_table
 from feddg.data.table import read_list
 from feddg.errors import FedDGError
 
 # The domains of each data set that needs no path.
-BUILT_IN = {demo.NAME: demo.DOMAINS, **{name: tuple(benchmark.counts) for name, benchmark in BENCHMARKS.items()}}
+BUILT_IN = {demo.NAME: demo.DOMAINS, **{name: tuple(each.counts) for name, each in (BENCHMARKS | FURTHER).items()}}
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Opened:
 def list_built_in(name: str, work: Path, *, published_split: bool = False) -> Listing:
     if name == demo.NAME:
         return scan_folder(demo.draw_demo(work / "demo"))
-    return obtain(BENCHMARKS[name], work, published_split=published_split)
+    return obtain((BENCHMARKS | FURTHER)[name], work, published_split=published_split)
 
 
 def list_unlabelled(paths: Sequence[Path], columns: ColumnNames = None) -> Listing:
@@ -63,10 +65,15 @@ def open_data(
     if not path.exists():
         if str(path) in BUILT_IN:
             return Opened(str(path), list_built_in(str(path), work, published_split=published_split), built_in=True)
-        raise FedDGError(f"{path} does not exist")
+        if not str(path).startswith(HUB):
+            raise FedDGError(f"{path} does not exist")
+        name, shards = fetch_shards(path.as_posix())
+        return Opened(name, with_groups(list_shards(shards, columns_of(columns), work), columns_of(columns)))
     name = clean_name(path.resolve().name).lower()
     name = name if path.is_dir() else name.partition(".")[0]
     columns = columns_of(columns)
+    if shards := own_shards(path):
+        return Opened(name, with_groups(list_shards(shards, columns, work), columns))
     if is_table(path):
         return Opened(name, with_groups(list_file(path, columns, one_site=one_site), columns))
     if not (path.is_dir() or is_archive(path)):

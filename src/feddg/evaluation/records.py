@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from feddg.evaluation.sampling import describe_sampling
 from feddg.evaluation.schema import StoredRecord
 from feddg.files import csv_text, digest, read_versioned, write_file
+from feddg.scores import log_probabilities, shares
 from feddg.stored import checked
 
 FORMAT = 2
@@ -53,16 +55,18 @@ def _control(scored: dict[str, Any], classes: list[str]) -> dict[str, Any]:
 
 def write_predictions(folder: Path, record: Record, images: dict[str, list[Any]]) -> None:
     """Beside the records and not in them, since records are shared and file names may tell of patients."""
-    classes, columns = record["classes"], ("path", "group", "label", "probabilities")
-    rows = [
-        (path, group or "", label, classes[probabilities.index(max(probabilities))], *probabilities)
-        for path, group, label, probabilities in zip(*(images[column] for column in columns), strict=True)
-    ]
-    header = ("path", "group", "label", "predicted", *(f"p({name})" for name in classes))
-    lines = [header, *rows]
-    if "model" in images:
-        lines = [(*line, site) for line, site in zip(lines, ["trained_on", *images["model"]], strict=True)]
-    write_file(folder / f"{record_name(record)}.csv", csv_text(lines))
+    classes, is_alone = record["classes"], "model" in images
+
+    def lines() -> Iterator[str]:
+        header = ("path", "group", "label", "predicted", *(f"p({name})" for name in classes))
+        yield csv_text([(*header, *["trained_on"] * is_alone)])
+        for rows in shares(len(images["path"])):
+            probabilities = np.exp(log_probabilities(images["logits"][rows])).round(6).tolist()
+            named = zip(*(images[column][rows] for column in ("path", "group", "label")), probabilities, strict=True)
+            cells = [(path, group or "", label, classes[p.index(max(p))], *p) for path, group, label, p in named]
+            yield csv_text([(*a, b) for a, b in zip(cells, images["model"][rows], strict=True)] if is_alone else cells)
+
+    write_file(folder / f"{record_name(record)}.csv", lines())
 
 
 def variant(record: Record) -> str:

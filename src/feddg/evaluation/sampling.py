@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from feddg.evaluation.influence import COUNTED, RANKED, cell_influence, variance
 from feddg.evaluation.intervals import student
-from feddg.scores import Summary, log_probabilities, score_bins
+from feddg.scores import Summary, log_probabilities, score_bins, shares
 
 # Patients are dealt into this many lots, so that a record pairs with another and still tells of no single image.
 _LOTS = 40
@@ -27,17 +27,24 @@ def describe_sampling(
 ) -> dict[str, Any]:
     """`sampling` and, if a group has several images, the scores by group. An image recurs for each of its models."""
     units = _numbered([("group", group) if group else image for group, image in zip(groups, images, strict=True)])
-    summary, logs = Summary.of(logits, labels), log_probabilities(logits)
-    classes, predicted, count = np.arange(logs.shape[1]), logs.argmax(axis=1), int(units.max()) + 1
-    own, called = labels[:, None] == classes, predicted[:, None] == classes
+    logits = np.asarray(logits)
+    summary, predicted, count = Summary.of(logits, labels), logits.argmax(axis=1), int(units.max()) + 1
+    classes = np.arange(logits.shape[1])
     by_class = [
-        [_effect_on_rate((own == called)[side, number], units[side]) for side in (own[:, number], ~own[:, number])]
+        [_effect_on_rate((own == (predicted == number))[side], units[side]) for side in (own, ~own)]
         for number in classes
+        for own in [labels == number]
     ]
-    effects, lots, bins = {}, {}, score_bins(logs)
+
+    def by_rank(cells: np.ndarray, rows: slice) -> np.ndarray:
+        own = (labels[rows, None] == classes).astype(int)
+        return cells[classes, own, score_bins(log_probabilities(logits[rows]))].sum(axis=1)
+
+    effects, lots = {}, {}
     for metric in (metric for metric in (*COUNTED, *RANKED) if summary.metric(metric) is not None):
         cells = cell_influence(summary, metric)
-        each = cells[labels, predicted] if metric in COUNTED else cells[classes, own.astype(int), bins].sum(axis=1)
+        ranked = (by_rank(cells, rows) for rows in shares(len(labels)))
+        each = cells[labels, predicted] if metric in COUNTED else np.concatenate(list(ranked))
         bound = variance(summary, metric)
         effect = _effect(each, units) * (float(each @ each) / bound if bound > 1e-12 else 1)
         effects[metric] = max(round(effect, 3), 0.001)
@@ -46,7 +53,7 @@ def describe_sampling(
     sampling = {"units": count, "grouped": grouped, "effects": effects, "by_class": by_class, "lots": lots}
     if not grouped or len(set(images)) < len(images):
         return {"sampling": sampling}
-    cases = _by_group(logs, labels, units)
+    cases = _by_group(log_probabilities(logits), labels, units)
     return {"sampling": sampling, "by_group": cases.describe(), "group_summary": cases.to_json()}
 
 

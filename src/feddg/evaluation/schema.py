@@ -143,6 +143,25 @@ class _Choice(Stored):
     skipped: list[_Skipped] = []
 
 
+class _Trial(Stored):
+    values: dict[str, Any]
+    score: float | None
+
+
+class _Search(Stored):
+    sampler: str
+    rule: str
+    seed: int
+    chosen: NonNegativeInt
+    trials: list[_Trial]
+
+    @model_validator(mode="after")
+    def _has_chosen(self) -> Self:
+        if self.chosen >= len(self.trials):
+            raise ValueError("its trials end before the chosen one")
+        return self
+
+
 class _Adapted(Stored):
     before: _Metrics
     unlabelled: _Metrics | None = None
@@ -179,6 +198,7 @@ class StoredRecord(StoredScores):
     models: PositiveInt = 1
     controls: _Controls | None = None
     choice: _Choice | None = None
+    search: _Search | None = None
     adapted: _Adapted | None = None
     privacy: _Privacy | None = None
     n_test: int

@@ -7,26 +7,28 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feddg.scores import log_probabilities
+from feddg.scores import log_probabilities, shares
 
 _MOST_ERRORS, _SIZE = 6, 128
 
 
 def worst_errors(logits: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
     """The most confident. The true classes take turns, so that a common one does not hide a rare one's."""
-    logs = log_probabilities(logits)
-    wrong = np.flatnonzero(logs.argmax(axis=1) != labels)
+    predicted, judged = logits.argmax(axis=1), list[tuple[float, float]]()
+    for rows in shares(len(labels)):
+        logs = log_probabilities(logits[rows])
+        judged += zip(-logs.max(axis=1), logs[np.arange(len(logs)), labels[rows]], strict=True)
     turns: dict[int, int] = {}
     seen: Counter[int] = Counter()
-    for row in sorted(wrong.tolist(), key=lambda row: (-logs[row].max(), logs[row, labels[row]])):
+    for row in sorted(np.flatnonzero(predicted != labels).tolist(), key=judged.__getitem__):
         turns[row] = seen[labels[row]]
         seen[labels[row]] += 1
     return [
         {
             "row": row,
             "label": int(labels[row]),
-            "predicted": int(logs[row].argmax()),
-            "confidence": round(float(np.exp(logs[row].max())), 4),
+            "predicted": int(predicted[row]),
+            "confidence": round(float(np.exp(-judged[row][0])), 4),
         }
         for row in sorted(turns, key=turns.__getitem__)[:_MOST_ERRORS]
     ]

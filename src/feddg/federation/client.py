@@ -13,10 +13,11 @@ from torch.nn.functional import cross_entropy
 from feddg.data.augment import augment
 from feddg.data.examples import Batch, Examples
 from feddg.device import Device
-from feddg.errors import FedDGError
+from feddg.errors import Diverged, FedDGError
 from feddg.federation.batches import round_batches, round_steps
+from feddg.federation.companions import Companion
 from feddg.federation.graphs import ReplayedStep, Step, is_replayable, wants_graphs
-from feddg.federation.optimizers import learning_rate, optimizer_state, restore_optimizer
+from feddg.federation.optimizers import keep_optimizer, learning_rate, take_optimizer
 from feddg.federation.options import Training
 from feddg.federation.roles import Roles
 from feddg.message import TERMS, Message
@@ -28,6 +29,7 @@ from feddg.methods.base import (
     VARIANCE,
     WEIGHTS,
     Method,
+    Network,
     Pass,
     kind_of,
     overrides,
@@ -47,7 +49,6 @@ from feddg.seeds import derive_seed, generator
 # The groups of a reply's terms, besides the weights.
 SHARE, SUMMARY, TRAINING = "share", "summary", "training"
 _OPTIMIZER = "optimizer"
-_MOMENTA = ("/momentum_buffer", "/exp_avg")
 _REPORTED_LOSSES = 4
 
 
@@ -111,6 +112,7 @@ class LocalClient:
         self.methods = setup.make_methods()
         self.steps = 0
         self._streams: dict[str, np.random.Generator] = {}
+        self._companions: list[Companion] = []
 
     def random(self, purpose: str) -> np.random.Generator:
         if purpose not in self._streams:
@@ -125,6 +127,12 @@ class LocalClient:
 
     def validate(self) -> dict[str, float]:
         return _counts(self._summary())
+
+    def companion(self, name: str, network: Network, adam: float | None = None) -> Network:
+        options, rate = self._setup.training.optimizer, self.optimizer.param_groups[0]["lr"]
+        network.to(self.device.where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._companions.append(Companion(name, network, self.state, self.phase, options, rate, adam))
+        return network
 
     def release(self, left: Tensor, right: Tensor) -> None:
         raise FedDGError("a method that releases noised sums needs privacy.epsilon")
@@ -153,9 +161,10 @@ class LocalClient:
         if steady and wants_graphs(self.device.where) and is_replayable(self.model, self.methods):
             descend = ReplayedStep(descend, self.device.where)
         steps, each = effort * round_steps(len(self.train), self._setup.training), []
+        scheduled = [self.optimizer, *(c.optimizer for c in self._companions if c.optimizer and c.is_scheduled)]
         try:
             for batch in (batch for _ in range(effort) for batch in self.batches("train")):
-                for group in self.optimizer.param_groups if warming else ():
+                for group in (group for each in scheduled if warming for group in each.param_groups):
                     group["lr"] = rate((self.steps + 1) / steps)
                 each.append(self._step(batch, descend))
         finally:
@@ -164,6 +173,8 @@ class LocalClient:
         for method in self.methods:
             method.end(self)
         self._keep_optimizer()
+        for companion in self._companions:
+            companion.keep(self.state, self.phase, with_optimizer=self._keeps_optimizer)
         share = float(next(method for method in self.methods if method.aggregates).weight_in_mean(self))
         self._send_weights(share, steps=self.steps, loss=self.steps * float(losses.mean()))
         if not self._setup.training.privacy.hides:
@@ -179,20 +190,16 @@ class LocalClient:
         return Summary.of(logits, self.validation.labels)
 
     def _restore_optimizer(self, rate: float) -> None:
-        """Its state lasts from round to round within a phase."""
-        tensors, kept = self.state.get(_OPTIMIZER), self.state.meta.pop(_OPTIMIZER, {})
-        for name in tensors:
-            del self.state.tensors[f"{_OPTIMIZER}/{name}"]
-        state = (tensors, kept["counters"]) if kept.get("phase") == self.phase else ({}, {})
-        self.optimizer = restore_optimizer(self.model, self._setup.training.optimizer, rate, *state)
+        options = self._setup.training.optimizer
+        self.optimizer = take_optimizer(self.state, _OPTIMIZER, self.phase, self.model, options, rate)
+
+    @property
+    def _keeps_optimizer(self) -> bool:
+        return self._setup.training.optimizer.keep_state and not self.message.meta.get("last")
 
     def _keep_optimizer(self) -> None:
-        if self._setup.training.optimizer.keep_state and not self.message.meta.get("last"):
-            tensors, counters = optimizer_state(self.model, self.optimizer)
-            for name, tensor in tensors.items():
-                # Momentum fades within some steps, so 16 bits carry it over a round's end, in half the disk.
-                self.state.tensors[f"{_OPTIMIZER}/{name}"] = tensor.bfloat16() if name.endswith(_MOMENTA) else tensor
-            self.state.meta[_OPTIMIZER] = {"phase": self.phase, "counters": counters}
+        if self._keeps_optimizer:
+            keep_optimizer(self.state, _OPTIMIZER, self.phase, self.model, self.optimizer)
 
     def _send_weights(self, share: float, **training: float) -> None:
         """As terms of the mean, but for those that a method reads client by client."""
@@ -204,8 +211,8 @@ class LocalClient:
         self.reply.put_terms(TRAINING, {n: torch.tensor(value, dtype=torch.float64) for n, value in training.items()})
 
     def _enter_training(self) -> None:
-        self.model.train()
-        for layer in self.model.modules():
+        networks = [self.model, *(companion.network for companion in self._companions)]
+        for layer in (layer for network in networks for layer in network.train().modules()):
             if self._setup.training.freeze_batch_norm and isinstance(layer, nn.BatchNorm2d):
                 layer.eval()
         if restylers := [method for method in self.methods if overrides(method, "restyle")]:
@@ -219,6 +226,8 @@ class LocalClient:
     def _step(self, batch: Batch, descend: Step) -> Tensor:
         images = len(batch.labels)
         self.optimizer.zero_grad()
+        for companion in self._companions:
+            companion.network.zero_grad()
         for method in self.methods:
             batch = method.transform(self, batch)
         loss = descend(batch)
@@ -236,6 +245,8 @@ class LocalClient:
         for method in self.methods:
             method.gradients(self)
         self.optimizer.step()
+        for optimizer in filter(None, (companion.optimizer for companion in self._companions)):
+            optimizer.step()
         return loss.detach()
 
     def _backward(self, batch: Batch) -> Tensor:
@@ -257,7 +268,7 @@ class LocalClient:
 
     def _finite(self, loss: Tensor, kind: str) -> Tensor:
         if not loss.isfinite().all():
-            raise FedDGError(
+            raise Diverged(
                 f"the {kind} loss of client {self.name} is NaN or infinite in round {self.round}: "
                 "try a lower optimizer.lr"
             )

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from feddg.federation.options import OptimizerOptions
+from feddg.message import Message
+
+_MOMENTA = ("/momentum_buffer", "/exp_avg")
 
 
 def learning_rate(options: OptimizerOptions, done: int, rounds: int, into_round: float = 1) -> float:
@@ -19,6 +22,25 @@ def learning_rate(options: OptimizerOptions, done: int, rounds: int, into_round:
     elif options.schedule == "step" and done >= options.drop_after * rounds:
         rate /= 10
     return rate * (done + into_round) / options.warmup_rounds if done < options.warmup_rounds else rate
+
+
+def take_optimizer(
+    state: Message, group: str, phase: str, model: nn.Module, options: OptimizerOptions, rate: float
+) -> torch.optim.Optimizer:
+    """Out of a client's state. What it has gathered lasts from round to round within a phase."""
+    tensors, kept = state.get(group), state.meta.pop(group, {})
+    for name in tensors:
+        del state.tensors[f"{group}/{name}"]
+    gathered = (tensors, kept["counters"]) if kept.get("phase") == phase else ({}, {})
+    return restore_optimizer(model, options, rate, *gathered)
+
+
+def keep_optimizer(state: Message, group: str, phase: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    tensors, counters = optimizer_state(model, optimizer)
+    for name, tensor in tensors.items():
+        # Momentum fades within some steps, so 16 bits carry it over a round's end, in half the disk.
+        state.tensors[f"{group}/{name}"] = tensor.bfloat16() if name.endswith(_MOMENTA) else tensor
+    state.meta[group] = {"phase": phase, "counters": counters}
 
 
 def restore_optimizer(

@@ -15,6 +15,7 @@ from feddg.methods.base import VALIDATE, Method, Round, scheduled
 from feddg.privacy.accounting import private_schedule
 from feddg.progress import progress
 from feddg.scores import Metric, merit
+from feddg.tracking import track
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def train_rounds(
             if before_commit:
                 before_commit(point["round"])
             checkpoint.commit({"curve": curve})
+            track(label, checkpoint.folder.name, point)
             bar.update()
     selected = roles.with_frozen(checkpoint.get("selected").tensors)
     return Trained(selected, server.weights, select_round(curve, training.select_by), curve)
@@ -66,13 +68,13 @@ def train_rounds(
 def make_schedule(methods: Sequence[Method], training: Training) -> list[Round]:
     schedule = scheduled(methods, training.rounds)
     schedule = private_schedule(schedule) if training.privacy.private else schedule
-    if not any(each.is_scored for each in schedule):
+    if not any(each.is_scored and each.selectable for each in schedule):
         raise FedDGError(f"no round ends with the exchange {VALIDATE!r}, so none could be selected")
     return schedule
 
 
 def select_round(curve: Sequence[dict[str, Any]], metric: Metric = "accuracy") -> int:
     """The best on source validation; among equals the lowest loss, then the earliest. 0 if none was scored."""
-    scored = [point for point in curve if "source_val" in point]
+    scored = [point for point in curve if "source_val" in point and point.get("selectable", True)]
     key = "source_val" if metric == "accuracy" else f"source_{metric}"
     return min(scored, key=lambda point: (-merit(metric, point[key]), point["source_loss"]))["round"] if scored else 0

@@ -88,6 +88,8 @@ class LoopServer:
             point.update(source_val=self.validation["accuracy"], source_loss=self.validation["loss"])
             if (metric := self._training.select_by) != "accuracy":
                 point[f"source_{metric}"] = self.validation[metric]
+        if not current.selectable:
+            point["selectable"] = False
         if self.chosen:
             point["chosen"], self.chosen = self.chosen, {}
         return point | {"seconds": round(time.monotonic() - started, 2)}

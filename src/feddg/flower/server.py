@@ -16,7 +16,7 @@ from feddg.federation.client import SUMMARY
 from feddg.federation.roles import Roles, Weights
 from feddg.federation.rounds import Trained, train_rounds
 from feddg.federation.server import withhold_frozen
-from feddg.files import digest, write_file, write_json
+from feddg.files import digest, write_file
 from feddg.flower.remote import Post, Remote, Sites
 from feddg.flower.replies import Expected, scores_flaw
 from feddg.flower.study import Study
@@ -24,9 +24,10 @@ from feddg.flower.summaries import FAMILIARITY
 from feddg.message import TERMS, Message, tensor_bytes
 from feddg.methods.base import VALIDATE
 from feddg.pipeline.controls import for_one_client, needs_peers
-from feddg.pipeline.job import RESULT, WEIGHTS, Finished, RunStore, held_out_scores, initial_model, settings_key
+from feddg.pipeline.job import WEIGHTS, Finished, RunStore, held_out_scores, initial_model, settings_key
 from feddg.pipeline.provenance import describe_run
 from feddg.pipeline.publish import check_output, publish
+from feddg.pipeline.results import write_result
 from feddg.pipeline.statistics import write_statistics
 from feddg.progress import say
 from feddg.scores import Summary
@@ -166,7 +167,7 @@ class _Fits:
             fit = _Fit(self.sites, for_one_client(self.settings, alone=True), seed)
             weights = fit.train([site], store.unfinished, label).selected
             scored = {other: fit.score(other, weights, sampling=True) for other in folds}
-            write_json(fresh / RESULT, {o: {"selected": own.describe(), **more} for o, (own, more) in scored.items()})
+            write_result(fresh, {o: {"selected": own.describe(), **more} for o, (own, more) in scored.items()})
 
         return store.complete(label, train)
 
@@ -200,7 +201,7 @@ class _Fits:
             result |= held_out_scores(selected, last) | more
         if ships and self.sites.study.flag_unfamiliar and not settings.privacy.private:
             fit.keep_statistics(sources, trained, store.unfinished, fresh)
-        write_json(fresh / RESULT, result)
+        write_result(fresh, result)
         write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
 
     def _check_sources(self, sources: list[str]) -> None:

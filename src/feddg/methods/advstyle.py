@@ -14,6 +14,7 @@ from feddg.methods.base import Client, Method
 from feddg.methods.batch_norm import statistics_updated
 from feddg.models.base import IMAGENET_STD
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class AdvStyleOptions(Options):
@@ -31,6 +32,7 @@ def adversarial_images(images: Tensor, loss: Callable[[Tensor], Tensor], eta: fl
 
 class AdvStyle(Method):
     options_type = AdvStyleOptions
+    ranges = {"eta": Range(0.1, 10, log=True)}
     reads_pixels = True
 
     def transform(self, client: Client, batch: Batch) -> Batch:

@@ -8,6 +8,7 @@ from feddg.data.examples import Batch
 from feddg.device import upload
 from feddg.methods.base import Client, Method
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class AMOptions(Options):
@@ -24,6 +25,7 @@ def mix_amplitudes(images: Tensor, partners: Tensor, keep: Tensor) -> Tensor:
 
 class AM(Method):
     options_type = AMOptions
+    ranges = {"probability": Range(0.1, 1)}
     reads_pixels = True
 
     def transform(self, client: Client, batch: Batch) -> Batch:

@@ -1,12 +1,12 @@
 """What a method is: hooks on the server and on a client, which share nothing but messages."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, cast
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feddg.data.examples import Batch, Examples
 from feddg.device import Device
@@ -14,6 +14,7 @@ from feddg.message import Message
 from feddg.models.base import Backbone, BlockBackbone
 from feddg.options import Options
 from feddg.plugins import load_plugin
+from feddg.ranges import Searchable
 
 TRAIN = "train"
 VALIDATE = "validate"
@@ -21,6 +22,8 @@ VALIDATE = "validate"
 WEIGHTS, VALIDATION = "weights", "validation"
 # The group of sums that `Client.release` fills: one under each exchange's name, and their noise's variance.
 NOISED, VARIANCE = "private", "variance"
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 def kind_of(exchange: str) -> str:
@@ -42,6 +45,8 @@ class Round:
     everyone: bool = False
     # How many rounds' worth of local steps a client takes in `train`.
     effort: int = 1
+    # False for a round that is scored, but whose weights may not be the result.
+    selectable: bool = True
 
     @property
     def is_scored(self) -> bool:
@@ -116,6 +121,12 @@ class Client(Protocol):
     def validate(self) -> dict[str, float]:
         """Counts `images` and `correct`, and the summed `loss`, of the model as it is."""
 
+    def companion(self, name: str, network: Network, adam: float | None = None) -> Network:
+        """In `begin`: a network that helps in training and never leaves. It takes up its state of the last round.
+
+        It steps with the model on whatever gradient it was given: by the run's optimiser, or by Adam at that rate.
+        """
+
     def release(self, left: Tensor, right: Tensor) -> None:
         """The whole reply in a private exchange: leftᵀ right with noise, from a row of each for every training image.
 
@@ -148,6 +159,10 @@ class Method:
     shows: ClassVar[str] = ""
     # Whether it makes sense only with more than one client.
     federated_only: ClassVar[bool] = False
+    # Whether it needs several source domains in one client's batches, which `clients.pooled` gives.
+    pooled_only: ClassVar[bool] = False
+    # By option: where `feddg search` looks.
+    ranges: ClassVar[Mapping[str, Searchable]] = {}
     # Methods that it cannot be combined with.
     excludes: ClassVar[tuple[str, ...]] = ()
     # Whether it needs the images themselves, and whether it moves their pixels, which cached parts would not follow.
@@ -254,6 +269,11 @@ def read_singly(methods: Iterable[Method]) -> tuple[str, ...]:
 def blocks(client: Client) -> BlockBackbone:
     """The model, for a method whose `backbone` is a BlockBackbone."""
     return cast(BlockBackbone, client.model)
+
+
+def domain_count(client: Client) -> int:
+    """`batch.domains` counts from 0 up to it."""
+    return int(client.train.domains.max()) + 1
 
 
 def trained_parameters(client: Client) -> dict[str, Tensor]:

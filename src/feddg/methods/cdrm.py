@@ -11,6 +11,7 @@ from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.heads import head_logits
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class CDRMOptions(Options):
@@ -45,6 +46,7 @@ def relation_loss(teacher: Tensor, student: Tensor, labels: Tensor, temperature:
 
 class CDRM(Method):
     options_type = CDRMOptions
+    ranges = {"weight": Range(0.1, 10, log=True)}
     requires = ("heads",)
     backbone = BlockBackbone
     replayable = True

@@ -9,6 +9,7 @@ from feddg.data.examples import Batch
 from feddg.methods.base import Client, Method, Pass
 from feddg.methods.heads import head_logits
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class CoFCOptions(Options):
@@ -27,6 +28,7 @@ def foreign_heads_loss(client: Client, pooled: Tensor, labels: Tensor) -> Tensor
 
 class CoFC(Method):
     options_type = CoFCOptions
+    ranges = {"weight": Range(0.1, 3, log=True)}
     requires = ("heads",)
     federated_only = True
 

@@ -11,6 +11,7 @@ from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.cofc import foreign_heads_loss
 from feddg.methods.randaug import RandAugOptions, rand_augment
 from feddg.options import Options
+from feddg.ranges import Range
 
 # The logit of the instance statistics' share. Pretrained weights expect BatchNorm, so it starts near 5%.
 _INITIAL_LOGIT = -3.0
@@ -51,6 +52,7 @@ class COPA(Method):
     """The server's averaged head is the ensemble: for linear heads it gives the mean of their logits."""
 
     options_type = COPAOptions
+    ranges = {"weight": Range(0.2, 5, log=True)}
     requires = ("heads",)
     backbone_traits = ("batch_norm",)
     federated_only = True

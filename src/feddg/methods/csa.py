@@ -15,6 +15,7 @@ from feddg.methods.batch_norm import statistics_updated
 from feddg.methods.heads import head_logits
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class CSAOptions(Options):
@@ -54,6 +55,7 @@ def task_loss(original: Tensor, augmented: Tensor, labels: Tensor) -> Tensor:
 
 class CSA(Method):
     options_type = CSAOptions
+    ranges = {"eta": Range(0.1, 10, log=True)}
     requires = ("heads",)
     backbone = BlockBackbone
     replayable = True

@@ -15,6 +15,7 @@ from feddg.message import Message
 from feddg.methods.base import TRAIN, WEIGHTS, Client, Method, Pass, Round, Server, blocks, kind_of
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
+from feddg.ranges import Range
 from feddg.seeds import generator
 
 PRIVATE = "private"
@@ -64,6 +65,7 @@ def _layers_and_features(model: BlockBackbone, images: Tensor) -> tuple[list[Ten
 
 class CSAC(Method):
     options_type = CSACOptions
+    ranges = {"weight": Range(0.1, 2, log=True)}
     aggregates = True
     backbone = BlockBackbone
     backbone_traits = ("grid",)

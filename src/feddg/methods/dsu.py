@@ -9,6 +9,7 @@ from feddg.methods.adain import style, with_style
 from feddg.methods.base import Client, Method
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class DSUOptions(Options):
@@ -24,6 +25,7 @@ def perturb_styles(features: Tensor, noise: Tensor) -> Tensor:
 
 class DSU(Method):
     options_type = DSUOptions
+    ranges = {"probability": Range(0.1, 1)}
     backbone = BlockBackbone
 
     def restyle(self, client: Client, site: int | str, features: Tensor) -> Tensor:

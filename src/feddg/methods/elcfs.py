@@ -12,6 +12,7 @@ from feddg.device import upload
 from feddg.message import Message
 from feddg.methods.base import TRAIN, Client, Method, Pass, Round, Server, kind_of, trained_parameters
 from feddg.options import Options
+from feddg.ranges import Range
 
 SPECTRA = "spectra"
 _DONORS, _SPECTRA_PER_DONOR = 4, 128
@@ -45,6 +46,7 @@ def with_amplitudes(images: Tensor, foreign: Tensor, share: Tensor, window: floa
 
 class ELCFS(Method):
     options_type = ELCFSOptions
+    ranges = {"window": Range(0.005, 0.1, log=True)}
     reads_pixels = True
     federated_only = True
     single_replies = ()

@@ -11,6 +11,7 @@ from feddg.data.examples import Batch
 from feddg.methods.base import Client, Method
 from feddg.models.inference import evaluating
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class FADHOptions(Options):
@@ -40,6 +41,7 @@ def hallucination_loss(local: Tensor, shared: Tensor, labels: Tensor, entropy_we
 
 class FADH(Method):
     options_type = FADHOptions
+    ranges = {"entropy_weight": Range(0.1, 10, log=True)}
     reads_pixels = True
     federated_only = True
 

@@ -5,6 +5,7 @@ from pydantic import Field
 
 from feddg.methods.base import Client, Method
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class FedProxOptions(Options):
@@ -13,6 +14,7 @@ class FedProxOptions(Options):
 
 class FedProx(Method):
     options_type = FedProxOptions
+    ranges = {"mu": Range(0.001, 1, log=True)}
 
     @torch.no_grad()
     def gradients(self, client: Client) -> None:

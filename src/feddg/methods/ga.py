@@ -9,6 +9,7 @@ from feddg.message import Message
 from feddg.methods.base import TRAIN, VALIDATE, VALIDATION, Client, Server, kind_of
 from feddg.methods.fedavg import FedAvg
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class GAOptions(Options):
@@ -27,6 +28,7 @@ def adjust(shares: dict[str, float], gaps: dict[str, float], step: float) -> dic
 
 class GA(FedAvg):
     options_type = GAOptions
+    ranges = {"step": Range(0.02, 0.5, log=True)}
     federated_only = True
     single_replies = (VALIDATION,)
     shows = "its validation counts, and lets the server set its weight in the mean"

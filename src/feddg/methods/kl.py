@@ -8,6 +8,7 @@ from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.cdrm import softened_divergence
 from feddg.methods.heads import head_logits
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class KLOptions(Options):
@@ -18,6 +19,7 @@ class KLOptions(Options):
 
 class KL(Method):
     options_type = KLOptions
+    ranges = {"weight": Range(0.1, 10, log=True)}
     requires = ("heads",)
     replayable = True
 

@@ -12,6 +12,7 @@ from feddg.methods.adain import style, with_style
 from feddg.methods.base import Client, Method
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class MixOptions(Options):
@@ -34,6 +35,7 @@ def mix_styles(features: Tensor, partners: Tensor, keep: Tensor) -> Tensor:
 
 class MixStyle(Method):
     options_type = MixOptions
+    ranges = {"probability": Range(0.1, 1), "alpha": Range(0.05, 0.5, log=True)}
     backbone = BlockBackbone
 
     def mix(self, features: Tensor, partners: Tensor, keep: Tensor) -> Tensor:

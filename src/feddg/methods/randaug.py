@@ -11,6 +11,7 @@ from torchvision.transforms.v2 import functional as pixels
 from feddg.data.examples import Batch
 from feddg.methods.base import Client, Method
 from feddg.options import Options
+from feddg.ranges import Range
 
 # From an image [3, S, S] in [0, 1], a strength in [0, 1], and two draws in [-1, 1] for direction or place.
 Operation = Callable[[Tensor, float, np.ndarray], Tensor]
@@ -74,6 +75,7 @@ def rand_augment(images: Tensor, options: RandAugOptions, random: np.random.Gene
 
 class RandAug(Method):
     options_type = RandAugOptions
+    ranges = {"magnitude": Range(2, 20)}
     reads_pixels = True
     moves_pixels = True
 

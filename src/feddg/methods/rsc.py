@@ -12,6 +12,7 @@ from feddg.methods.base import Client, Method, Pass
 from feddg.models.base import BlockBackbone
 from feddg.models.inference import evaluating
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class RSCOptions(Options):
@@ -47,6 +48,7 @@ def _top(scores: Tensor, share: float) -> Tensor:
 
 class RSC(Method):
     options_type = RSCOptions
+    ranges = {"samples": Range(0.1, 0.5)}
     backbone_traits = ("grid",)
 
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:

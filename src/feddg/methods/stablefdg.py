@@ -16,6 +16,7 @@ from feddg.methods.base import Client, Method, Pass, blocks
 from feddg.methods.mixstyle import draw_partners, mix_styles
 from feddg.methods.styles import foreign_styles
 from feddg.options import Options
+from feddg.ranges import Range
 
 _ATTENTION_WIDTH = 30
 _MIX_ALPHA = 0.1
@@ -79,6 +80,7 @@ def explore(features: Tensor, rows: list[int], exploration: float) -> Tensor:
 
 class StableFDG(Method):
     options_type = StableFDGOptions
+    ranges = {"exploration": Range(1, 5)}
     requires = ("styles",)
     # These losses expect one row of features per image of the batch.
     excludes = ("heads", "supcon")

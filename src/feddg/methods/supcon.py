@@ -9,6 +9,7 @@ from feddg.data.examples import Batch
 from feddg.methods.base import Client, Method, Pass
 from feddg.models.base import BlockBackbone
 from feddg.options import Options
+from feddg.ranges import Range
 
 
 class SupConOptions(Options):
@@ -28,6 +29,7 @@ def supervised_contrastive_loss(features: Tensor, labels: Tensor, temperature: f
 
 class SupCon(Method):
     options_type = SupConOptions
+    ranges = {"weight": Range(0.1, 3, log=True)}
     backbone = BlockBackbone
     replayable = True
 

@@ -99,6 +99,11 @@ class BlockBackbone(Backbone):
         super().__init__(options, classes)
         self.pooling: nn.Module = AveragePool()
 
+    @property
+    def feature_width(self) -> int:
+        """Of the pooled features."""
+        return self.head.get_parameter("weight").shape[1]
+
     def entry(self, batch: Batch) -> Tensor:
         """What block 1 takes."""
         return batch.images

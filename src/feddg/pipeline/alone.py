@@ -6,6 +6,8 @@ from operator import add
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from feddg.scores import Summary
 
 _NOTE = "each source site trains alone and sends nothing; scores are the means of those models', and counts their sums"
@@ -30,7 +32,10 @@ def merge_alone(fits: Mapping[str, dict[str, Any]], held_out: str | None) -> dic
         return result
     scored = {site: fit["elsewhere"][held_out] for site, fit in fits.items()}
     images = [each["images"] for each in scored.values()]
-    stacked = {key: [value for each in images for value in each[key]] for key in images[0]}
+    stacked: dict[str, Any] = {
+        key: [value for each in images for value in each[key]] for key in images[0] if key != "logits"
+    }
+    stacked["logits"] = np.concatenate([each["logits"] for each in images])
     return result | {
         "selected": _mean_scores([each["selected"] for each in scored.values()]),
         "last": _mean_scores([each["last"] for each in scored.values()]),

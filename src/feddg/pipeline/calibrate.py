@@ -49,4 +49,4 @@ def _left_out(result: Result, runs: Sequence[Result]) -> dict[str, Result]:
 
 def _scored(run: Result) -> Scored:
     numbers = {name: number for number, name in enumerate(run["classes"])}
-    return np.array(run["images"]["logits"]), np.array([numbers[label] for label in run["images"]["label"]])
+    return np.array(run["images"]["logits"], float), np.array([numbers[label] for label in run["images"]["label"]])

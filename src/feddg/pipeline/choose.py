@@ -85,7 +85,7 @@ def choose(
             elif not is_free and choice.is_settled:
                 choice.skipped[name] = f"{choice.best.experiment} had reached {_ENOUGH:g}"
             else:
-                plans[fold] = _trials(whole, fold)
+                plans[fold] = left_out_fits(whole, fold)
         jobs = _distinct(plans)
         if jobs:
             say(f"Trying {name}: {len(jobs)} fits.")
@@ -93,7 +93,7 @@ def choose(
             fits += done.values()
             for fold, plan in plans.items():
                 results = {site: done[job.label].result for site, job in plan.items()}
-                choices[fold].tried.append(Trial(name, *_scored(results, choices[fold].metric)))
+                choices[fold].tried.append(Trial(name, *source_score(results, choices[fold].metric)))
     return choices, fits
 
 
@@ -102,7 +102,7 @@ def _within(families: Mapping[str, Job], minutes: float) -> list[str]:
     names: list[str] = []
     jobs: list[Job] = []
     for name, whole in families.items():
-        trials = _distinct({fold: _trials(whole, fold) for fold in (None, *whole.split)})
+        trials = _distinct({fold: left_out_fits(whole, fold) for fold in (None, *whole.split)})
         controls = _distinct({fold: control_jobs(_on(whole, fold)) for fold in whole.split})
         more = [whole, *trials.values(), *controls.values()]
         if names and minutes_of([*jobs, *more]) > max(minutes, minutes_of(jobs)):
@@ -115,7 +115,7 @@ def _on(whole: Job, fold: Fold) -> Job:
     return replace(whole, held_out=fold)
 
 
-def _trials(whole: Job, fold: Fold) -> dict[Fold, Job]:
+def left_out_fits(whole: Job, fold: Fold) -> dict[Fold, Job]:
     """By the source that each leaves out; or, for source validation, the fold's own run under None."""
     sources = list(_on(whole, fold).sources)
     if len(sources) < 2:
@@ -130,7 +130,7 @@ def _distinct(plans: Mapping[Fold, Mapping[Fold, Job]]) -> dict[str, Job]:
     return {job.label: job for plan in plans.values() for job in plan.values()}
 
 
-def _scored(results: Mapping[Fold, dict[str, Any]], metric: Metric) -> tuple[float, float]:
+def source_score(results: Mapping[Fold, dict[str, Any]], metric: Metric) -> tuple[float, float]:
     """Of a fit that two folds share, each reads the score at its own source alone."""
     if None in results:
         point = results[None]["curve"][results[None]["selected_round"] - 1]

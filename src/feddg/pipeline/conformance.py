@@ -37,7 +37,8 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
     `settings` maps dotted keys to values, such as its options or the backbone that it needs.
     """
     name = method if isinstance(method, str) else f"{method.__module__}:{method.__qualname__}"
-    role = {"aggregator": name} if method_type(name).aggregates else {"components": [name]}
+    role: dict[str, Any] = {"aggregator": name} if method_type(name).aggregates else {"components": [name]}
+    role |= {"clients.pooled": True} if method_type(name).pooled_only else {}
     layers = [*read_params().layers("fedavg", "", None), nested(_QUICK | {"optimizer.lr": 0.02} | role)]
     resolved = resolve([*layers, nested(settings or {})])
     with scratch_folder() as scratch, own_workers():

@@ -72,7 +72,7 @@ def for_one_client(settings: Settings, *, alone: bool, clients: int = 1) -> Sett
 
 def needs_peers(method: str) -> bool:
     kind = method_type(method)
-    return kind.federated_only or any(map(needs_peers, kind.requires))
+    return kind.federated_only or kind.pooled_only or any(map(needs_peers, kind.requires))
 
 
 def _scored(job: Job, results: dict[str | None, dict[str, Any]]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from feddg.data.dataset import Dataset
 from feddg.device import usable_cards
 from feddg.errors import FedDGError
 from feddg.files import digest
+from feddg.methods.base import method_type
 from feddg.params import Layer, Params, merged
 from feddg.pipeline.choose import Choice, Fold, choose
 from feddg.pipeline.code import method_version
@@ -34,6 +35,16 @@ def experiments_to_try(presets: Params, experiment: str | None, changes: Layer) 
         return list(presets.families)
     names_model = bool(_MODEL_KEYS & set(changes)) or "ridge" in changes.get("options", {})
     return list(presets.families) if presets.families and not (experiment or names_model) else None
+
+
+def experiment_layers(presets: Params, name: str, dataset: str) -> list[Layer]:
+    """`fedavg+mine` is the experiment `fedavg` with the method `mine`, as one more component or as its aggregator."""
+    experiment, *added = [name] if name in presets.experiments else name.split("+")
+    layers = presets.layers(experiment, dataset, None)
+    for method in added:
+        components = [*merged(layers).get("components", ()), method]
+        layers.append({"aggregator": method} if method_type(method).aggregates else {"components": components})
+    return layers
 
 
 def single_default() -> str:

@@ -22,7 +22,8 @@ from feddg.progress import aligned
 _PROBE_BATCH = 16
 
 
-def describe_progress(jobs: Sequence[Job], work: Path, workers: Workers) -> list[str]:
+def describe_progress(jobs: Sequence[Job], work: Path, workers: Workers, elsewhere: int | None = None) -> list[str]:
+    """With `elsewhere`, so many other workers will do the runs, and `workers` only time them."""
     groups = defaultdict(list)
     for job in jobs:
         groups[job.experiment, job.dataset.name].append(job)
@@ -32,10 +33,13 @@ def describe_progress(jobs: Sequence[Job], work: Path, workers: Workers) -> list
         for (names, group), (left, seconds, timed) in zip(groups.items(), states, strict=True)
     ]
     left, seconds = (sum(state[column] for state in states) for column in (0, 1))
+    count = elsewhere or workers.count
     lines = [
         *aligned([("experiment", "data set", "done", "left", "minutes"), *rows]),
-        f"\n{len(jobs) - left} runs done and {left} left: about {seconds / 60 / workers.count:,.1f} min "
-        f"with {workers.count} at a time.",
+        f"\n{len(jobs) - left} runs done and {left} left: about {_duration(seconds / min(count, max(left, 1)))} "
+        f"with {count} at a time"
+        + f", and {seconds / 3600:,.1f} hours in all, at this machine's speed" * bool(elsewhere)
+        + ".",
     ]
     if any(row[-1].startswith("≥") for row in rows):
         lines.append("≥ times the backbone's plain steps, as no run has finished. A method may take three times that.")
@@ -45,6 +49,10 @@ def describe_progress(jobs: Sequence[Job], work: Path, workers: Workers) -> list
                 f"Not in that time: parts for {len(missing):,} images of {job.dataset.name} ({job.experiment})."
             )
     return lines
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 60:,.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
 
 
 def _state(jobs: list[Job], work: Path) -> tuple[int, float, bool]:

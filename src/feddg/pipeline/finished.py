@@ -9,10 +9,10 @@ from typing import Any
 from filelock import FileLock
 
 from feddg.config import Settings
-from feddg.files import building, is_intact, read_json, seal
+from feddg.files import building, is_intact, seal
+from feddg.pipeline.results import read_result
 from feddg.progress import say
 
-RESULT = "result.json"
 WEIGHTS = "weights.safetensors"
 # An empty file, in a run that was told to draw no figure.
 UNDRAWN = "undrawn"
@@ -56,7 +56,7 @@ class RunStore:
                     train(fresh)
                     seal(fresh)
             shutil.rmtree(self.unfinished, ignore_errors=True)
-            return read_json(self.finished / RESULT)
+            return read_result(self.finished)
 
 
 @dataclass(frozen=True)

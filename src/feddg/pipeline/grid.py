@@ -11,7 +11,7 @@ from feddg.config import Settings
 from feddg.data.dataset import Dataset
 from feddg.data.split import make_split
 from feddg.device import keep_freed_memory, select_device
-from feddg.errors import FedDGError
+from feddg.errors import Diverged, FedDGError
 from feddg.federation.optimizers import load_optimizers
 from feddg.files import scratch_folder
 from feddg.params import Params
@@ -25,6 +25,7 @@ from feddg.pipeline.plan import data_needs, plan_tasks
 from feddg.pipeline.prepare import prepare_planned
 from feddg.pipeline.workers import Workers, describe_failure
 from feddg.progress import metering, say
+from feddg.tracking import check_tracking
 
 # Each share loads the frozen models anew.
 _MOST_IMAGES_IN_A_SHARE = 512
@@ -48,9 +49,7 @@ def grid_jobs(params: Params, work: Path) -> Iterator[list[Job]]:
 
 
 def fill_grid(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
-    for job in one_per_cache(jobs):
-        if job.settings.parts:
-            fill_parts(job.dataset, job.settings, work, workers)
+    _fill_all_parts(jobs, work, workers)
     return run_jobs(jobs, work, workers)
 
 
@@ -62,6 +61,25 @@ def one_per_cache(jobs: Sequence[Job]) -> list[Job]:
 
 def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished]:
     """A run that fails does not stop the others. All failures are named at the end."""
+    return list(_finished(jobs, work, workers, ()).values())
+
+
+def run_trials(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished | None]:
+    """As `fill_grid`, with None for a run that diverges."""
+    _fill_all_parts(jobs, work, workers)
+    return list(map(_finished(jobs, work, workers, (Diverged,)).get, range(len(jobs))))
+
+
+def _fill_all_parts(jobs: Sequence[Job], work: Path, workers: Workers) -> None:
+    for job in one_per_cache(jobs):
+        if job.settings.parts:
+            fill_parts(job.dataset, job.settings, work, workers)
+
+
+def _finished(
+    jobs: Sequence[Job], work: Path, workers: Workers, expected: tuple[type[Exception], ...]
+) -> dict[int, Finished]:
+    check_tracking()
     (left,) = workers.all(_work_left, [(jobs, work)])
     # Features are no stage's output, so they are made here, and only for runs that are left.
     for job in one_per_cache([job for job, some in zip(jobs, left, strict=True) if some and job.settings.encoder]):
@@ -77,7 +95,9 @@ def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished
     with metering("training", sum(left)) as meter:
         for place, outcome in workers.each(_run_same_code, calls):
             job = jobs[position := order[place]]
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, expected):
+                say(f"{job.label} diverged.")
+            elif isinstance(outcome, Exception):
                 cause = describe_failure(outcome)
                 failures[position] = cause if cause.startswith(job.label) else f"{job.label}: {cause}"
                 if len(finished) + len(failures) < len(jobs):
@@ -90,7 +110,7 @@ def run_jobs(jobs: Sequence[Job], work: Path, workers: Workers) -> list[Finished
     if failures:
         causes = [failures[position] for position in sorted(failures)]
         raise FedDGError("\n  - ".join([f"{len(causes)} of {len(jobs)} runs failed:"] * (len(jobs) > 1) + causes))
-    return [finished[position] for position in range(len(jobs))]
+    return dict(sorted(finished.items()))
 
 
 def fill_parts(dataset: Dataset, settings: Settings, work: Path, workers: Workers) -> dict[str, Any]:

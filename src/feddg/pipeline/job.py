@@ -15,7 +15,7 @@ from feddg.data.dataset import Dataset
 from feddg.data.examples import Examples
 from feddg.data.split import Split, scored_rows
 from feddg.device import Device, keep_freed_memory, select_device
-from feddg.errors import FedDGError, naming_lack_of_memory
+from feddg.errors import Diverged, FedDGError, naming_lack_of_memory
 from feddg.evaluation.worst import strip, worst_errors
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import ClientSetup
@@ -23,18 +23,19 @@ from feddg.federation.partition import partition
 from feddg.federation.roles import Roles, Weights
 from feddg.federation.rounds import train_rounds
 from feddg.federation.runtime import Local
-from feddg.files import digest, write_file, write_json
+from feddg.files import digest, write_file
 from feddg.forks import Forks
 from feddg.message import Damaged, tensor_bytes
 from feddg.models.base import Backbone
 from feddg.models.inference import predict_logits
 from feddg.pipeline.alone import merge_alone
 from feddg.pipeline.code import code_hash
-from feddg.pipeline.finished import RESULT, UNDRAWN, WEIGHTS, Finished, RunStore
+from feddg.pipeline.finished import UNDRAWN, WEIGHTS, Finished, RunStore
 from feddg.pipeline.inputs import Inputs, image_sizes
 from feddg.pipeline.provenance import describe_run, pretrained_digests, versions
+from feddg.pipeline.results import write_result
 from feddg.pipeline.statistics import keep_statistics
-from feddg.scores import Summary, log_probabilities
+from feddg.scores import Summary
 from feddg.seeds import derive_seed
 
 # A multiple of the batch in which images are scored, so that no bit depends on who scores them.
@@ -117,7 +118,7 @@ def run_job(job: Job, work: Path, cores: int = 1, before_commit: Callable[[int],
     except Damaged as error:
         raise FedDGError(f"{job.label}: {error}. The same command starts that run again") from error
     except FedDGError as error:
-        raise FedDGError(f"{job.label}: {error}") from error
+        raise (Diverged if isinstance(error, Diverged) else FedDGError)(f"{job.label}: {error}") from error
     # No key holds a name, so all names are added here.
     named = {"experiment": job.experiment, "dataset": dataset.name, "caveat": job.caveat}
     flawed = {"skipped": dataset.skipped, "truncated": dataset.truncated, "warnings": dataset.warnings}
@@ -169,10 +170,8 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
         # Of the fits that folds share, only `local_only` reports the last round.
         if trained.selected_round < len(trained.curve) and (settings.clients.alone or not job.trains_on):
             last = _predict(model, examples, device, cores, trained.last)
-        probabilities = np.exp(log_probabilities(logits)).round(6).tolist()
-        images = {"probabilities": probabilities, "logits": logits.astype(float).round(5).tolist()}
         scores = held_out_scores(Summary.of(logits, examples.labels), Summary.of(last, examples.labels))
-        return logits, scores | {"images": images}
+        return logits, scores | {"images": {"logits": logits}}
 
     setups = _setups(job, inputs, model, roles, device)
     checkpoint = Checkpoint(store.unfinished, device.where)
@@ -214,7 +213,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
             _draw(fresh, job, inputs, model, result["worst_errors"])
         else:
             (fresh / UNDRAWN).touch()
-    write_json(fresh / RESULT, result)
+    write_result(fresh, result)
     if job.keep_weights:
         write_file(fresh / WEIGHTS, tensor_bytes(trained.selected))
         model.load_state_dict(trained.selected)
@@ -223,7 +222,7 @@ def _run(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], N
 
 def _run_alone(job: Job, store: RunStore, cores: int, before_commit: Callable[[int], None] | None, fresh: Path) -> None:
     fits = {site: run_job(job.only_on(site), store.work, cores, before_commit).result for site in job.sources}
-    write_json(fresh / RESULT, merge_alone(fits, job.held_out))
+    write_result(fresh, merge_alone(fits, job.held_out))
 
 
 def _draw(folder: Path, job: Job, inputs: Inputs, model: Backbone, errors: list[dict[str, Any]]) -> None:
@@ -251,6 +250,8 @@ def _setups(job: Job, inputs: Inputs, model: Backbone, roles: Roles, device: Dev
     for name, kind in settings.method_types.items():
         if kind.federated_only and len(clients) == 1:
             raise FedDGError(f"{name} needs several clients, and one source domain gives one: set clients.per_domain")
+        if kind.pooled_only and len(job.sources) == 1:
+            raise FedDGError(f"{name} compares source domains, and there is only one")
     return [
         ClientSetup(
             name,
@@ -278,5 +279,5 @@ def _predict(model: Backbone, examples: Examples, device: Device, cores: int, we
         with Forks(cores, lambda *share: predict_logits(model, examples.part(*share), device)) as forks:
             logits = torch.cat(list(forks.results(shares)))
     if not logits.isfinite().all():
-        raise FedDGError("the model's outputs on the held-out domain are NaN or infinite")
+        raise Diverged("the model's outputs on the held-out domain are NaN or infinite")
     return logits.numpy()

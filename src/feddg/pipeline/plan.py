@@ -18,6 +18,7 @@ from feddg.params import DRAWN_GROUPS, Params, Profile, lookup
 from feddg.pipeline.code import code_hash, method_version
 from feddg.pipeline.inputs import image_sizes
 from feddg.pipeline.job import Job
+from feddg.reporting.tables import check_table
 from feddg.weights.hub import weights_digest
 
 
@@ -85,7 +86,7 @@ def plan_tasks(params: Params) -> list[Task]:
                 continue
             usual = () if experiment in profile.every_domain else profile.held_out.get(dataset, ())
             held_out = only.held_out or usual
-            if held_out and dataset in BUILT_IN and not set(held_out) & set(BUILT_IN[dataset]):
+            if held_out and dataset in BUILT_IN.keys() - params.datasets and not set(held_out) & set(BUILT_IN[dataset]):
                 continue
             settings = settings_of(params, experiment, dataset)
             seeds = only.seeds or profile.seeds
@@ -157,10 +158,11 @@ def _check_names(params: Params) -> None:
     for pattern in (*params.only.experiments, *profile.experiments):
         if not _matching(params, [pattern]):
             raise FedDGError(f"unknown experiment {pattern!r}{suggestion(pattern, params.experiments)}")
-    if set(_datasets(params)) <= set(BUILT_IN):
+    if set(_datasets(params)) <= BUILT_IN.keys() - params.datasets:
         domains = dict.fromkeys(domain for name in _datasets(params) for domain in BUILT_IN[name])
         for domain in params.only.held_out:
             lookup(domains, domain, "domain")
     for name, table in params.tables.items():
-        for row in table.rows.values() if isinstance(table.rows, dict) else table.rows:
+        check_table(name, table)
+        for row in table.labelled.values():
             lookup(params.experiments, row.partition("@")[0], f"experiment in the table {name},")

@@ -4,17 +4,20 @@ import filecmp
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
+from feddg.data.benchmarks import BENCHMARKS
 from feddg.errors import FedDGError
 from feddg.evaluation.records import Record, file_safe, read_records, record_name
 from feddg.files import digest, file_digest, scratch_folder
 from feddg.ownership import Ledger, files_under
 from feddg.pipeline.bundle import write_trained
 from feddg.pipeline.job import Finished
-from feddg.pipeline.report import keep_run, write_run_report
+from feddg.pipeline.report import keep_run, read_own_tables, write_run_report
 from feddg.progress import say
+from feddg.tracking import check_tracking
 
 _REPORT = ("index.html", "results.csv", "metrics.json", "tables.md", "tables.tex", "tables.csv", "tex", "curves")
 _MODELS = ("model", "models")
@@ -34,6 +37,24 @@ def check_output(out: Path, data: Path | None = None) -> None:
             raise FedDGError(f"feddg writes to {path}, which is the data: choose another --out")
     Ledger(out).check([*_REPORT, *_MODELS])
     read_records(out / "records")
+    read_own_tables(out)
+    check_tracking()
+
+
+def render_again(out: Path) -> list[Record]:
+    """The report of whatever records `out` now holds. Its models stay."""
+    check_output(out)
+    if not (records := read_records(out / "records")):
+        raise FedDGError(f"{out / 'records'} holds no record: name the output folder of a run, or copy records there")
+    with scratch_folder(out) as fresh, FileLock(out / ".feddg.lock"):
+        _copy_kept(out, fresh, images=True)
+        notes, dataset = Ledger(out).notes, max(records, key=lambda record: record["finished"])["dataset"]
+        published = any(record["dataset"] in BENCHMARKS for record in records)
+        models_of = notes.get("experiment", "") if any((out / name).exists() for name in _MODELS) else ""
+        current, own = notes.get("current", {}), read_own_tables(out)
+        write_run_report(fresh, dataset, current, published=published, models_of=models_of, own=own)
+        _swap(out, fresh, notes)
+    return records
 
 
 def publish(
@@ -55,20 +76,27 @@ def publish(
     with scratch_folder(out) as fresh, FileLock(out / ".feddg.lock"):
         check_output(out)
         figures = list(out.glob("figures/*.webp"))
-        for file in (*out.glob("records/*.json"), *([*figures, *out.glob("predictions/*.csv")] if images else [])):
-            (fresh / file.parent.name).mkdir(exist_ok=True)
-            shutil.copyfile(file, fresh / file.relative_to(out))
+        _copy_kept(out, fresh, images=images)
         folds = [run for run in runs if run.result["held_out"] is not None]
         records = [keep_run(fresh, run.result, run.figures if images else []) for run in folds]
         write_models(fresh, [*runs, *others], records)
+        experiment, dataset = first["experiment"], first["dataset"]
+        current = {experiment: {dataset: {key: first[key] for key in ("setting", "method_version", "data")}}}
         if (fresh / "records").exists():
-            identity = {key: first[key] for key in ("setting", "method_version", "data")}
-            current = {first["experiment"]: {first["dataset"]: identity}}
-            write_run_report(fresh, first["dataset"], current, published=published, models_of=first["experiment"])
-        _swap(out, fresh, study, first["experiment"])
+            write_run_report(
+                fresh, dataset, current, published=published, models_of=experiment, own=read_own_tables(out)
+            )
+        _swap(out, fresh, {"study": study, "experiment": experiment, "current": current})
         if not images:
             _remove_figures(out, figures)
     return records
+
+
+def _copy_kept(out: Path, fresh: Path, *, images: bool) -> None:
+    for pattern in ("records/*.json", *["figures/*.webp", "predictions/*.csv"] * images):
+        for file in out.glob(pattern):
+            (fresh / file.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(file, fresh / file.relative_to(out))
 
 
 def _remove_figures(out: Path, figures: Sequence[Path]) -> None:
@@ -93,17 +121,17 @@ def write_models(folder: Path, runs: Sequence[Finished], records: Sequence[Recor
         write_trained(folder / name, run, runs, own)
 
 
-def _swap(out: Path, fresh: Path, study: str, experiment: str) -> None:
+def _swap(out: Path, fresh: Path, notes: dict[str, Any]) -> None:
     """The old files leave before any new one comes, so a kill can leave files missing but never mismatched."""
     ledger = Ledger(out)
-    if ledger.notes.get("study") != study and any((out / name).exists() for name in _MODELS):
+    if ledger.notes.get("study") != notes.get("study") and any((out / name).exists() for name in _MODELS):
         _set_aside(out, ledger.notes.get("experiment", "run"))
     bundles = [path.relative_to(fresh) for path in (*fresh.glob("model"), *fresh.glob("models/*"))]
     replaced = [*bundles, *(Path(name) for name in _REPORT if (fresh / name).exists())]
     (old := fresh / "old").mkdir()
     for number, path in enumerate(path for path in (*map(Path, _REPORT), *bundles) if (out / path).exists()):
         (out / path).rename(old / str(number))
-    ledger.notes = {"study": study, "experiment": experiment}
+    ledger.notes = notes
     written = [file for name in replaced for file in files_under(fresh / name)]
     ledger.expect({file.relative_to(fresh).as_posix(): file_digest(file) for file in written})
     added = [file.relative_to(fresh) for name in _GROWING for file in files_under(fresh / name)]

@@ -2,16 +2,19 @@
 
 import copy
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from feddg.errors import FedDGError
 from feddg.evaluation.records import Record, make_record, read_records, record_name, write_predictions, write_record
 from feddg.files import read_json
-from feddg.params import Table
+from feddg.options import Options, validated
+from feddg.params import Table, read_yaml
+from feddg.reporting.comparison import study_tables
 from feddg.reporting.series import Current, Series, group_records
-from feddg.reporting.tables import own_tables, paper_tables, summary_tables
+from feddg.reporting.tables import check_table, own_tables, paper_tables, summary_tables
 from feddg.reporting.write import write_metrics, write_report
 
 
@@ -50,18 +53,48 @@ def profile_series(folder: Path, plan: dict[str, Any], kept: Path) -> list[Serie
 def write_profile_report(folder: Path, plan: dict[str, Any], series: Sequence[Series], kept: Path) -> None:
     """`plan` comes from `report_plan`, and `kept` is a folder that `keep_run` added to."""
     specifications = {name: Table(**table) for name, table in plan["tables"].items()}
-    tables = [*summary_tables(series), *paper_tables(series), *own_tables(series, specifications)]
+    tables = [
+        *summary_tables(series),
+        *study_tables(series),
+        *paper_tables(series),
+        *own_tables(series, specifications),
+    ]
     write_report(folder, f"feddg: the {plan['profile']} profile", tables, series, partial(find_figure, kept))
 
 
-def write_run_report(folder: Path, dataset: str, current: Current, *, published: bool, models_of: str = "") -> None:
+def read_own_tables(out: Path) -> dict[str, Table]:
+    """Those that the user has described in an output folder, as under `tables` in params.yaml."""
+    if not (file := out / "tables.yaml").exists():
+        return {}
+    try:
+        tables = validated(_OwnTables, {"tables": read_yaml(file) or {}}).tables
+        for name, table in tables.items():
+            check_table(name, table)
+    except FedDGError as error:
+        raise FedDGError(f"in {file}: {error}".replace(f": {file} is", ": it is")) from error
+    return tables
+
+
+class _OwnTables(Options):
+    tables: dict[str, Table]
+
+
+def write_run_report(
+    folder: Path,
+    dataset: str,
+    current: Current,
+    *,
+    published: bool,
+    models_of: str = "",
+    own: Mapping[str, Table] | None = None,
+) -> None:
     """Of all the records in `folder`. With `published`, the papers' tables that they have a row in are added."""
     series = group_records(read_records(folder / "records"), current)
     papers = [table for table in paper_tables(series) if published and any(panel.measured for panel in table.panels)]
     write_metrics(folder, series)
-    tables = [*summary_tables(series), *papers]
-    own = [each for each in series if each.dataset == dataset and each.is_current and models_of in ("", each.name)]
-    subject = max(own, key=lambda each: max(run["finished"] for run in each.records), default=None)
+    tables = [*summary_tables(series), *study_tables(series), *own_tables(series, own or {}), *papers]
+    latest = [each for each in series if each.dataset == dataset and each.is_current and models_of in ("", each.name)]
+    subject = max(latest, key=lambda each: max(run["finished"] for run in each.records), default=None)
     write_report(folder, f"feddg on {dataset}", tables, series, partial(find_figure, folder), models_of, subject)
 
 

@@ -27,6 +27,7 @@ from feddg.pipeline.default import (
     AUTO,
     as_one_experiment,
     choose_families,
+    experiment_layers,
     experiments_to_try,
     family_settings,
     for_uneven_classes,
@@ -74,7 +75,7 @@ def run(
     def settings_for(dataset: str, own: Dataset | None = None) -> dict[str, Settings]:
         if to_try:
             return {each: family_settings(presets.layers(each, dataset, None), changes) for each in to_try}
-        layers = [*presets.layers(only := experiment or single_default(), dataset, None), changes]
+        layers = [*experiment_layers(presets, only := experiment or single_default(), dataset), changes]
         return {only: resolve(for_uneven_classes(layers, own) if own else layers)}
 
     # Mistakes show before any image is read.

@@ -13,7 +13,7 @@ import torch
 
 from feddg.cores import count_from, most_processes, usable_cores
 from feddg.device import DEVICE_VARIABLE, usable_cards
-from feddg.errors import FedDGError, require_extra
+from feddg.errors import Diverged, FedDGError, require_extra
 from feddg.forks import Forks, can_fork
 from feddg.progress import say
 
@@ -51,7 +51,7 @@ class Workers:
                     outcome = function(*arguments)
                 except FedDGError as error:
                     # Its traceback would keep the failed run's tensors, and their memory, from the next run.
-                    outcome = FedDGError(str(error))
+                    outcome = (Diverged if isinstance(error, Diverged) else FedDGError)(str(error))
                 yield position, outcome
 
     def all(self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:

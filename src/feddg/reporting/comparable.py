@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = ("oracle", "keep_models")
 
 def flat_settings(record: Record) -> dict[str, Any]:
     """All that bear on the result, by dotted key."""
-    flat = _flat(record["settings"])
+    flat = dotted(record["settings"])
     if flat["aggregator"] == "ridge":
         flat.setdefault("options.ridge.balanced", None)
     flat |= {key: value for key, value in LATER_KEYS.items() if key not in flat}
@@ -43,9 +43,13 @@ def protocol(record: Record) -> dict[str, Any]:
     # `timm:resnet50` has its options under `timm`, and `module:Class` under all of its name.
     owners = {backbone, family} - {settings["aggregator"], *settings["components"]}
     own = tuple(f"options.{owner}." for owner in owners)
+    flat, search = flat_settings(record), record.get("search")
+    if search:
+        # Each search starts from the experiment's own values, which are its first trial.
+        flat |= search["trials"][0]["values"] | {"search": [search["sampler"], search["rule"], len(search["trials"])]}
     return {
         key: value
-        for key, value in flat_settings(record).items()
+        for key, value in flat.items()
         if key.startswith(own) or key.partition(".")[0] not in ("aggregator", "components", "options", "precision")
     } | {"data": record["data"]}
 
@@ -55,8 +59,8 @@ def precision(record: Record) -> str:
     return record["hardware"]["precision"]
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

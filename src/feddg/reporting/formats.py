@@ -1,10 +1,11 @@
 """Tables as Markdown, LaTeX and CSV. Names that come from users stay text in each."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 
 from feddg.evaluation.intervals import Scores
-from feddg.evaluation.records import Record, record_name
+from feddg.evaluation.records import Record, file_safe, record_name
 from feddg.files import csv_text
 from feddg.progress import aligned
 from feddg.reporting.panels import Cell, Panel, Table
@@ -27,6 +28,8 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "–": "--",
     "ε": r"$\varepsilon$",
     "δ": r"$\delta$",
+    "×": r"$\times$",
+    "≥": r"$\geq$",
     "²": r"\textsuperscript{2}",
 }
 
@@ -65,15 +68,29 @@ def latex(table: Table) -> str:
         lines += [
             r"\begin{table*}",
             r"\centering",
-            rf"\caption{{{_latex_text(title)}}}",
+            rf"\caption{{{_latex_text(title, table.maths)}}}",
+            rf"\label{{tab:{table.name}{f':{file_safe(panel.dataset)}' * (len(table.panels) > 1)}}}",
             r"\begin{adjustbox}{max width=\linewidth}",
-            *_tabular(panel),
+            *_tabular(panel, table.maths),
             r"\end{adjustbox}",
             rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_latex_text(' '.join(notes))}}}",
             r"\end{table*}",
             "",
         ]
     return "\n".join(lines)
+
+
+def latex_document(tables: Sequence[Table], figures: Mapping[str, str]) -> str:
+    """It compiles in the folder of the tables' files. `figures` has each one's caption, by name."""
+    packages = r"\usepackage{booktabs,adjustbox}", r"\usepackage[T1]{fontenc}", r"\usepackage[margin=15mm]{geometry}"
+    inputs = [rf"\input{{{name}.tex}}\clearpage" for name in (*(table.name for table in tables), *figures)]
+    return "\n".join([r"\documentclass{article}", *packages, r"\begin{document}", *inputs, r"\end{document}", ""])
+
+
+def latex_figure(name: str, caption: str) -> str:
+    picture = rf"\includegraphics[width=\linewidth]{{{name}.pdf}}"
+    told = rf"\caption{{{_latex_text(caption)}}}", rf"\label{{fig:{name}}}"
+    return "\n".join([r"\begin{figure}", r"\centering", picture, *told, r"\end{figure}", ""])
 
 
 def tables_csv(tables: Sequence[Table]) -> str:
@@ -119,11 +136,10 @@ def _further_scores(run: Record) -> list[object]:
     return ["" if value is None else round(value, 4) for value in (*map(scores.values.get, _FURTHER_METRICS), *limits)]
 
 
-def _tabular(panel: Panel) -> list[str]:
+def _tabular(panel: Panel, maths: bool) -> list[str]:
     def line(cells: Sequence[Cell]) -> str:
-        return (
-            " & ".join(rf"\textbf{{{_latex_text(c.text)}}}" if c.bold else _latex_text(c.text) for c in cells) + r" \\"
-        )
+        texts = [_latex_text(cell.text, maths and cell is cells[0]) for cell in cells]
+        return " & ".join(rf"\textbf{{{t}}}" if c.bold else t for c, t in zip(cells, texts, strict=True)) + r" \\"
 
     groups = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{group}}}" for group, count in panel.spans) + r" \\"
     return [
@@ -143,5 +159,16 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def _latex_text(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+def _latex_text(text: str, maths: bool = False) -> str:
+    pieces = re.split(r"(\$[^$]+\$)", " ".join(text.split())) if maths else [" ".join(text.split())]
+    return "".join(piece if place % 2 else "".join(map(_latex_letter, piece)) for place, piece in enumerate(pieces))
+
+
+def _latex_letter(letter: str) -> str:
+    """pdfLaTeX stops at a letter that its fonts lack, so such a one is given by its number."""
+    if letter in _LATEX:
+        return _LATEX[letter]
+    if greek := re.fullmatch(r"GREEK SMALL LETTER (?!OMICRON|FINAL)(\w+)", unicodedata.name(letter, "")):
+        return rf"$\{greek[1].lower().replace('lamda', 'lambda')}$"
+    is_known = letter.isprintable() and letter < "ſ" and letter not in "ĦħĸĿŀŉŦŧ"
+    return letter if is_known or letter in "‘’“”—…" else f"(U+{ord(letter):04X})"

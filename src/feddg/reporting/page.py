@@ -20,6 +20,7 @@ from feddg.reporting.errors import mistakes
 from feddg.reporting.findings import RULE, Findings
 from feddg.reporting.panels import Table
 from feddg.reporting.series import Series, has_one_class
+from feddg.reporting.study_plots import Chart
 
 # A run's figure by kind (`gradcam`, `islands`, `errors`) or its `predictions`, if there is one that may be shown.
 FindFigure = Callable[[Record, str], Path | None]
@@ -49,6 +50,7 @@ def render_page(
     models_of: str = "",
     findings: Findings | None = None,
     found: Mapping[str, Table] | None = None,
+    charts: Sequence[Chart] = (),
 ) -> str:
     """`models_of` is the experiment whose models lie beside the page. It opens with `findings` and their tables."""
     datasets = {each.dataset: [other for other in series if other.dataset == each.dataset] for each in series}
@@ -61,6 +63,7 @@ def render_page(
         title=title,
         findings=findings,
         found=found or {},
+        charts=charts,
         errors={site: own for site, own in errors.items() if own},
         answer=answer,
         rule=RULE,

@@ -47,3 +47,5 @@ class Table:
     title: str
     note: str
     panels: list[Panel]
+    # Whether `$...$` in its title and its rows' labels is LaTeX.
+    maths: bool = False

@@ -25,6 +25,7 @@ from feddg.reporting.statistics import METRIC_NAMES
 
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,
     "svg.hashsalt": "feddg",
     "text.parse_math": False,
     "font.family": "DejaVu Sans",
@@ -60,14 +61,14 @@ def sites_side_by_side(records: Sequence[Record], metric: str) -> str:
     for name, marker, rivals in (("a site alone", "x", controls.alone), ("sources pooled", "D", controls.pooled)):
         if found := estimates.difference(records, rivals, metric):
             marks[name] = marker, found.theirs_by_site
-    with _chart(4.4, max(3.4, 1.2 + 0.22 * len(sites))) as (axes, svg):
+    with chart(4.4, max(3.4, 1.2 + 0.22 * len(sites))) as (axes, svg):
         values, lows, highs = np.array([sites[site] for site in order]).T
         reach = np.abs([values - lows, highs - values])
         axes.errorbar(values, range(len(order)), xerr=reach, fmt="o", capsize=3, label="this model, 95% interval")
         for colour, (name, (marker, scores)) in zip(("k", "C1", "C2"), marks.items(), strict=False):
             places = [order.index(site) - 0.2 * (marker != "|") for site in scores]
             axes.plot(list(scores.values()), places, marker, color=colour, fillstyle="none", label=name)
-        axes.set_yticks(range(len(order)), list(map(_short, order)))
+        axes.set_yticks(range(len(order)), list(map(short, order)))
         axes.set(xlim=(-2, 102), ylim=(-0.6, len(order) - 0.4), xlabel=f"{METRIC_NAMES[metric]} (%)")
         axes.figure.legend(loc="outside lower center", ncols=2, fontsize=8)
     return data_uri(svg.getvalue(), "svg+xml")
@@ -82,7 +83,7 @@ def roc_curves(records: Sequence[Record]) -> str:
         lines = [(Scores.of(runs[0]).summary, rare, site) for site, runs in sites.items()]
         lines, title = (
             lines + [(everywhere, rare, "all sites")] * (len(sites) > 1),
-            f'finding "{_short(classes[rare])}"',
+            f'finding "{short(classes[rare])}"',
         )
     drawn = []
     for summary, number, name in lines:
@@ -93,12 +94,12 @@ def roc_curves(records: Sequence[Record]) -> str:
     if not drawn:
         return ""
     shown = sorted(drawn, key=lambda line: line[0])[:_MOST_CURVES]
-    with _chart(4.4, 3.4 + 0.16 * (len(shown) // 2)) as (axes, svg):
+    with chart(4.4, 3.4 + 0.16 * (len(shown) // 2)) as (axes, svg):
         axes.plot([0, 100], [0, 100], ":", color="grey")
         plotted = [axes.plot(false, true)[0] for _, _, false, true in shown]
         axes.set_title(title + f"; the {len(shown)} weakest" * (len(shown) < len(drawn)), fontsize=9)
         axes.set(xlabel="false alarms (100 − specificity, %)", ylabel="sensitivity (%)")
-        names = [f"{_short(name)}: AUROC {area:.1f}" for area, name, _, _ in shown]
+        names = [f"{short(name)}: AUROC {area:.1f}" for area, name, _, _ in shown]
         axes.figure.legend(plotted, names, loc="outside lower center", ncols=2, fontsize=8)
     return data_uri(svg.getvalue(), "svg+xml")
 
@@ -107,7 +108,7 @@ def curves(series: Series) -> str:
     """Source validation per round, a line per held-out domain; dashed, the held-out accuracy if it was observed."""
     if len(mean_curve(series.records, "source_val")) < 2:
         return ""
-    with _chart(6.4, 2.6) as (axes, svg):
+    with chart(6.4, 2.6) as (axes, svg):
         domains = [domain for domain in series.domains if series.by_seed(domain)]
         lines = []
         for index, domain in enumerate(domains):
@@ -126,7 +127,7 @@ def accuracy_against_bytes(series: Sequence[Series]) -> str:
     series = [each for each in series if all(sum(record["bytes"].values()) for record in each.records)]
     if len(series) < 2:
         return ""
-    with _chart(7.6, max(3.2, 0.5 + 0.09 * len(series))) as (axes, svg):
+    with chart(7.6, max(3.2, 0.5 + 0.09 * len(series))) as (axes, svg):
         shared, points = shared_domains(series), []
         for index, each in enumerate(series):
             records = [record for record in each.records if record["held_out"] in shared] or each.records
@@ -154,15 +155,17 @@ def heat_map(shares: np.ndarray) -> str:
     return data_uri(content.getvalue(), "png")
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 
 
 @contextmanager
-def _chart(width: float, height: float) -> Iterator[tuple[Axes, io.BytesIO]]:
+def chart(width: float, height: float, pdf: io.BytesIO | None = None) -> Iterator[tuple[Axes, io.BytesIO]]:
     # Text stays text in the SVG, so the browser's fonts draw the scripts that matplotlib's font lacks.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure, svg = Figure((width, height), layout="constrained"), io.BytesIO()
         yield figure.subplots(), svg
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        if pdf is not None:
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from feddg.evaluation.estimates import lead_metric
 from feddg.evaluation.intervals import Scores
 from feddg.evaluation.records import Record, file_safe, record_name, variant
 from feddg.files import digest
@@ -103,6 +104,10 @@ class Series:
         return tuple((run["held_out"], comparable.precision(run)) for run in self.records if run["seed"] == seed)
 
     @property
+    def is_uneven(self) -> bool:
+        return is_uneven(map(sum, zip(*map(class_totals, self.records), strict=False)))
+
+    @property
     def is_plain_fedavg(self) -> bool:
         return not self.methods and not self.first.get("choice")
 
@@ -136,6 +141,12 @@ class Series:
         return [note for note in (*setting, *run_notes(self.records), *skipped, *warnings) if note]
 
     def _setting(self) -> str:
+        if search := self.first.get("search"):
+            trials = counted(len(search["trials"]), "trial")
+            return (
+                f"tuned for each held-out domain by {search['sampler']} search of {trials}, "
+                f"for {search['rule']}; without {self.first['held_out']} that gave {describe_setting(self.first)}"
+            )
         if not self.first.get("choice"):
             return describe_setting(self.first)
         folds: dict[str, dict[str, None]] = defaultdict(dict)
@@ -147,6 +158,12 @@ class Series:
 
     def _of_all_runs(self, field: str) -> list[str]:
         return list(dict.fromkeys(text for record in self.records for text in record.get(field, ())))
+
+
+def summary_metric(series: Sequence[Series]) -> str:
+    """The one that selected these models. Where they differ, uneven classes decide."""
+    leads = {lead_metric(each.records) for each in series}
+    return leads.pop() if len(leads) == 1 else "balanced_accuracy" if series[0].is_uneven else "accuracy"
 
 
 def run_notes(records: Sequence[Record]) -> list[str]:

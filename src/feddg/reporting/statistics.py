@@ -29,6 +29,34 @@ def mean_text(values: Collection[float]) -> str:
     return f"{fmean(values):.1f}" + f" ± {spread:.1f}" * (spread > 0)
 
 
+def standard_error(values: Collection[float]) -> float:
+    """0 for one value."""
+    return stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0
+
+
+def error_text(values: Collection[float]) -> str:
+    error = round(standard_error(values), 1)
+    return f"{fmean(values):.1f}" + f" ± {error:.1f}" * (error > 0) if values else MISSING
+
+
+def paired_p(ours: Mapping[int, float], baseline: Mapping[int, float]) -> float | None:
+    """Of Student's two-sided test over the shared seeds, wherever `paired_interval` has one."""
+    from scipy.special import stdtr
+
+    if paired_interval(ours, baseline) is None:
+        return None
+    differences = [ours[seed] - baseline[seed] for seed in ours if seed in baseline]
+    return 2 * float(stdtr(len(differences) - 1, -abs(fmean(differences)) / standard_error(differences)))
+
+
+def holm(chances: Mapping[str, float]) -> dict[str, float]:
+    """p-values that allow for there being several (Holm, 1979)."""
+    adjusted, most = {}, 0.0
+    for place, name in enumerate(sorted(chances, key=chances.__getitem__)):
+        adjusted[name] = most = min(1, max(most, (len(chances) - place) * chances[name]))
+    return adjusted
+
+
 def interval_text(estimate: Estimate | None) -> str:
     return "{:.1f} [{:.1f}, {:.1f}]".format(*estimate) if estimate else MISSING
 

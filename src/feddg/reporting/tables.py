@@ -2,16 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
 from feddg import params
-from feddg.evaluation.estimates import across_sites, lead_metric
+from feddg.errors import FedDGError
+from feddg.evaluation.estimates import across_sites
 from feddg.evaluation.records import Record, file_safe
+from feddg.reporting.comparison import compared
 from feddg.reporting.panels import Cell, Panel, Table
 from feddg.reporting.published import PublishedTable, at_paper_setting, published_tables
-from feddg.reporting.series import Measure, Series, accuracy, class_totals, find_series, has_one_class, is_uneven, score
+from feddg.reporting.series import (
+    Measure,
+    Series,
+    accuracy,
+    class_totals,
+    find_series,
+    has_one_class,
+    score,
+    summary_metric,
+)
 from feddg.reporting.statistics import METRIC_NAMES, MISSING, heading, mean_text, paired_text, signed
 
 _RULE_FOR = (
@@ -55,16 +66,6 @@ def summary_tables(series: Sequence[Series]) -> list[Table]:
     return tables
 
 
-def summary_metric(series: Sequence[Series]) -> str:
-    """The one that selected these models. Where they differ, uneven classes decide."""
-    leads = {lead_metric(each.records) for each in series}
-    return leads.pop() if len(leads) == 1 else "balanced_accuracy" if _is_uneven(series[0]) else "accuracy"
-
-
-def _is_uneven(series: Series) -> bool:
-    return is_uneven(map(sum, zip(*map(class_totals, series.records), strict=False)))
-
-
 def paper_tables(series: Sequence[Series]) -> list[Table]:
     return [_paper_table(table, series) for table in published_tables()]
 
@@ -73,20 +74,36 @@ def own_tables(series: Sequence[Series], specifications: Mapping[str, params.Tab
     """A table without a data set of its own shows every one that has runs."""
     tables = []
     for name, table in specifications.items():
-        labelled = table.rows if isinstance(table.rows, dict) else {experiment: experiment for experiment in table.rows}
-        rows = [Row(label, experiment) for label, experiment in labelled.items()]
-        extras = Extras(table.oracle, table.parameters)
+        rows = [Row(label, experiment) for label, experiment in table.labelled.items()]
         datasets = [table.dataset] if table.dataset else list(dict.fromkeys(each.dataset for each in series))
-        panels = [_panel(dataset, _own_columns(series, dataset), rows, series, extras) for dataset in datasets]
-        tables.append(Table(file_safe(name), table.title, f"{_RULE} {_ORACLE}" if table.oracle else _RULE, panels))
+        if table.paper:
+            made = _paper_table(next(each for each in published_tables() if each.name == table.paper), series, rows)
+        elif table.baseline:
+            made = compared(table, [[each for each in series if each.dataset == dataset] for dataset in datasets])
+        else:
+            extras = Extras(table.oracle, table.parameters)
+            panels = [_panel(dataset, _own_columns(series, dataset), rows, series, extras) for dataset in datasets]
+            made = Table("", "", f"{_RULE} {_ORACLE}" if table.oracle else _RULE, panels)
+        tables.append(replace(made, name=file_safe(name), title=table.title, maths=table.maths))
     return tables
 
 
-def _paper_table(table: PublishedTable, series: Sequence[Series]) -> Table:
+def check_table(name: str, table: params.Table) -> None:
+    if table.paper:
+        params.lookup({each.name: each for each in published_tables()}, table.paper, f"paper in the table {name},")
+    if table.baseline and table.paper:
+        raise FedDGError(f"the table {name} has both `paper` and `baseline`: make two tables of it")
+    if table.baseline and table.baseline not in table.labelled.values():
+        raise FedDGError(f"the baseline of the table {name}, {table.baseline}, is none of its rows")
+    if table.maths and (odd := next((text for text in (table.title, *table.labelled) if text.count("$") % 2), None)):
+        raise FedDGError(f"the table {name} has maths, and a $ in {odd!r} lacks its partner")
+
+
+def _paper_table(table: PublishedTable, series: Sequence[Series], own: Sequence[Row] = ()) -> Table:
     panels = []
     for dataset, columns in table.columns.items():
         rows = [Row(row.label, row.experiment, row.values[dataset]) for row in table.rows]
-        panels.append(_panel(dataset, columns, rows, series, Extras(table.oracle, table.parameters)))
+        panels.append(_panel(dataset, columns, [*rows, *own], series, Extras(table.oracle, table.parameters)))
     return Table(table.name, table.title, " ".join(filter(None, [table.note, _RULE, _ORACLE * table.oracle])), panels)
 
 
@@ -110,16 +127,16 @@ def _panel(dataset: str, columns: dict[str, str], rows: list[Row], series: Seque
     measure = partial(score, extras.metric)
     winners = _winners(shown, measure)
     for row, match in zip(rows, matches, strict=True):
-        start = [Cell(_row_label(row, match)), *map(Cell, row.published)]
+        start = [Cell(_row_label(row, match)), *map(Cell, row.published or [""] * (has_published * len(domains)))]
         if len(match) != 1:
             panel.rows.append([*start, *[Cell("")] * (len(panel.columns) - len(start) - 1), Cell(_status(row, match))])
             continue
         (found,) = match
         cells = _measured(found, domains, measure, bold=found.name in winners)
-        cited = Cell(panel.cite(_notes(found, has_published)))
+        cited = Cell(panel.cite(_notes(found, bool(row.published))))
         panel.rows.append([*start, *cells, *(Cell(facts[found.name].get(name, MISSING)) for name in fact_names), cited])
         for label, line in _further_lines(found, row, domains, extras).items():
-            before = [Cell(f"{row.label}, {label}"), *[Cell("")] * len(row.published)]
+            before = [Cell(f"{row.label}, {label}"), *[Cell("")] * (len(start) - 1)]
             panel.rows.append([*before, *line, *[Cell("")] * len(fact_names), cited])
     return panel
 
@@ -187,7 +204,7 @@ def _certainty(series: Series, runs: list[Record], metric: str) -> dict[str, str
     """Beside plain accuracy on uneven classes stands the balanced one, and the other way round."""
     mean, other = across_sites(runs, metric), "balanced_accuracy" if metric == "accuracy" else "accuracy"
     facts = {"95% interval": f"{mean.low:.1f} to {mean.high:.1f}" if mean else MISSING}
-    if _is_uneven(series):
+    if series.is_uneven:
         facts[heading(other)] = mean_text(series.by_seed(None, partial(score, other)).values())
     return facts
 

@@ -21,9 +21,18 @@ def traits_of(variants: Mapping[str, Sequence[Record]]) -> dict[str, Traits]:
     return {
         key: flat_settings(records[0])
         | ({"precision": ran_in[key]} if len(set(ran_in.values())) > 1 else {})
+        | _of_search(records[0])
         | {"code": records[0]["method_version"], "data": records[0]["data"]}
         for key, records in variants.items()
     }
+
+
+def _of_search(record: Record) -> Traits:
+    """What a search chose differs from fold to fold, so the values that it started from stand for them."""
+    if not (search := record.get("search")):
+        return {"search.trials": 0}
+    told = {"search.trials": len(search["trials"]), "search.sampler": search["sampler"], "search.rule": search["rule"]}
+    return search["trials"][0]["values"] | told
 
 
 def differences(traits: Traits, others: Collection[Traits]) -> list[str]:

@@ -7,13 +7,15 @@ from statistics import fmean
 import pandas as pd
 
 from feddg.evaluation.records import file_safe
-from feddg.files import building, write_file, write_json
+from feddg.files import building, csv_text, write_file, write_json
 from feddg.reporting import formats
 from feddg.reporting.controls import with_controls_from
 from feddg.reporting.findings import Findings
 from feddg.reporting.page import FindFigure, render_page
 from feddg.reporting.panels import Table
+from feddg.reporting.plots import mean_curve
 from feddg.reporting.series import Series, accuracy, score
+from feddg.reporting.study_plots import study_charts
 
 
 def write_metrics(folder: Path, series: Sequence[Series]) -> None:
@@ -36,6 +38,16 @@ def write_metrics(folder: Path, series: Sequence[Series]) -> None:
     write_json(folder / "metrics.json", metrics)
 
 
+def write_overlay(file: Path, series: Sequence[Series]) -> None:
+    """Every experiment's mean curve in one table, which `dvc plots` draws as one chart for each data set."""
+    rows = [
+        (each.label, each.dataset, number, round(value, 4))
+        for each in series
+        for number, value in mean_curve(each.records, "source_val").items()
+    ]
+    write_file(file, csv_text([("experiment", "dataset", "round", "source_val"), *rows]))
+
+
 def write_report(
     folder: Path,
     title: str,
@@ -48,11 +60,17 @@ def write_report(
     """The page opens with the answer for `subject`, whose tables follow the others in every format."""
     findings = Findings(subject, with_controls_from(subject, series)) if subject else None
     found = findings.tables(series) if findings else {}
-    page = render_page(title, tables, series, figures, models_of, findings, found)
+    charts = study_charts(series)
+    page = render_page(title, tables, series, figures, models_of, findings, found, charts)
     tables = [*tables, *found.values()]
     with building(folder / "tex") as each:
         for table in tables:
             write_file(each / f"{table.name}.tex", formats.latex(table))
+        for chart in charts:
+            write_file(each / f"{chart.name}.pdf", chart.pdf)
+            write_file(each / f"{chart.name}.tex", formats.latex_figure(chart.name, chart.caption))
+        # No table's name has a hyphen.
+        write_file(each / "all-tables.tex", formats.latex_document(tables, {c.name: c.caption for c in charts}))
     write_file(folder / "results.csv", formats.results_csv(series))
     write_file(folder / "tables.md", f"# {formats.markdown_text(title)}\n\n{formats.markdown(tables)}")
     write_file(folder / "tables.tex", "\n".join(map(formats.latex, tables)))

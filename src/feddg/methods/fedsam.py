@@ -1,20 +1,25 @@
-"""An example of a step that takes two gradients: sharpness-aware minimisation at each client."""
+"""FedSAM (Qu et al., 2022): each local step takes its gradient a little way uphill."""
 
 from collections.abc import Callable
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from feddg import Batch, Client, Method, Options
+from feddg.data.examples import Batch
+from feddg.methods.base import Client, Method
+from feddg.methods.batch_norm import statistics_updated
+from feddg.options import Options
+from feddg.ranges import Range
 
 
 class SAMOptions(Options):
-    rho: float = 0.05
+    rho: float = Field(0.05, ge=0)
 
 
 class FedSAM(Method):
     options_type = SAMOptions
-    options: SAMOptions
+    ranges = {"rho": Range(0.01, 0.2, log=True)}
 
     def take_gradient(self, client: Client, batch: Batch, backward: Callable[[Batch], Tensor]) -> Tensor:
         loss = backward(batch)
@@ -23,7 +28,8 @@ class FedSAM(Method):
         client.model.zero_grad()
         for weight, gradient in gradients.items():
             weight.data += scale * gradient
-        backward(batch)
+        with statistics_updated(client.model, 0):
+            backward(batch)
         for weight, gradient in gradients.items():
             weight.data -= scale * gradient
         return loss

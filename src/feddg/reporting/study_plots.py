@@ -1,0 +1,98 @@
+"""A study's figures, for the page and for LaTeX: the methods side by side, and each sweep of one setting."""
+
+import io
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from feddg.evaluation.records import file_safe
+from feddg.reporting.comparison import averages, rivals_among, shared_domains
+from feddg.reporting.plots import chart, short
+from feddg.reporting.series import Measure, Series, score, summary_metric
+from feddg.reporting.statistics import METRIC_NAMES, standard_error
+from feddg.reporting.variants import differences
+
+_BARS = "Points are means over seeds, and bars are standard errors. The tables give each one's setting."
+_MARKERS, _MOST_METHODS = "osD^v", 30
+
+
+@dataclass(frozen=True)
+class Chart:
+    # It has a hyphen, which no table's name has.
+    name: str
+    caption: str
+    svg: bytes
+    pdf: bytes
+
+
+def study_charts(series: Sequence[Series]) -> list[Chart]:
+    charts = []
+    for dataset in dict.fromkeys(each.dataset for each in series):
+        own = [each for each in series if each.dataset == dataset]
+        charts += [_side_by_side(rivals_among(own)[:_MOST_METHODS]), *(_sweep(*found) for found in sweeps(own))]
+    return list(filter(None, charts))
+
+
+def sweeps(series: Sequence[Series]) -> Iterator[tuple[str, list[Series]]]:
+    """For each experiment and numeric setting: the most variants that differ in it alone, by its value."""
+    by_experiment = defaultdict(list)
+    for each in series:
+        by_experiment[each.experiment].append(each)
+    for variants in by_experiment.values():
+        for key in differences(variants[0].traits, [each.traits for each in variants]):
+            numeric = [each for each in variants if type(each.traits.get(key)) in (int, float)]
+            lines = [[b for b in numeric if b is a or differences(a.traits, [b.traits]) == [key]] for a in numeric]
+            if len(longest := max(lines, key=len, default=[])) > 1:
+                yield key, sorted(longest, key=lambda each: each.traits[key])
+
+
+def _side_by_side(series: Sequence[Series]) -> Chart | None:
+    if not series or not (
+        domains := shared_domains(series, measure := partial(score, metric := summary_metric(series)))
+    ):
+        return None
+    groups = {domain: [domain] for domain in domains} | ({"Avg": domains} if len(domains) > 1 else {})
+    with chart(6.4, 3 + 0.18 * (len(series) // 3), pdf := io.BytesIO()) as (axes, svg):
+        drawn: list[Any] = []
+        for place, each in enumerate(series):
+            means, errors = _points([averages(each, own, measure).values() for own in groups.values()])
+            places, marker = np.arange(len(groups)) + 0.7 * ((place + 0.5) / len(series) - 0.5), _MARKERS[place // 10]
+            drawn.append(axes.errorbar(places, means, errors, fmt=marker, capsize=2, color=f"C{place}"))
+        axes.set_xticks(range(len(groups)), list(map(short, groups)))
+        axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel="held-out domain", ylabel=f"{METRIC_NAMES[metric]} (%)")
+        axes.figure.legend(drawn, [each.label for each in series], loc="outside lower center", ncols=3, fontsize=8)
+    name, caption = f"figure-{file_safe(series[0].dataset)}", f"The methods on {series[0].dataset}. {_BARS}"
+    return Chart(name, caption, svg.getvalue(), pdf.getvalue())
+
+
+def _sweep(key: str, series: Sequence[Series]) -> Chart | None:
+    if not (domains := shared_domains(series, measure := partial(score, metric := summary_metric(series)))):
+        return None
+    values, first = [each.traits[key] for each in series], series[0]
+    lines: dict[str, Measure] = {
+        f"held-out {METRIC_NAMES[metric]}": measure,
+        "source validation, accuracy": lambda run: run["source_val"],
+    }
+    with chart(6.4, 3, pdf := io.BytesIO()) as (axes, svg):
+        for label, of_run in lines.items():
+            means, errors = _points([averages(each, domains, of_run).values() for each in series])
+            axes.errorbar(values, means, errors, fmt="o-", capsize=2, label=label)
+        axes.set(xscale="log" if 0 < 10 * values[0] <= values[-1] else "linear", xlabel=key, ylabel="%")
+        axes.set_xticks(values, [f"{value:g}" for value in values])
+        axes.minorticks_off()
+        axes.figure.legend(loc="outside lower center", ncols=2)
+    caption = f"{first.experiment} on {first.dataset} against {key}, holding out {', '.join(domains)}. {_BARS} "
+    caption += "Choose a value by source validation alone." + f" This is {first.first['caveat']}." * bool(
+        first.first["caveat"]
+    )
+    name = "-".join(["figure", *map(file_safe, (first.dataset, first.experiment, key.replace(".", "_")))])
+    return Chart(name, caption, svg.getvalue(), pdf.getvalue())
+
+
+def _points(columns: Sequence[Collection[float]]) -> tuple[list[float], list[float]]:
+    return [fmean(each) if each else np.nan for each in columns], list(map(standard_error, columns))
