@@ -109,8 +109,8 @@ def _roles(name: str, header: Sequence[str], pictures: Sequence[str], columns: C
         roles["path"] = pictures[0]
     if roles.get("path") not in pictures:
         raise FedDGError(f"name the column of {name} that holds the images themselves with --path-column. {known}")
-    if role := next((role for role in ("domain", "label") if role not in roles), None):
-        raise FedDGError(f"name the column of {name} that holds the {role} with --{role}-column. {known}")
+    if absent := next((role for role in ("domain", "label") if role not in roles), None):
+        raise FedDGError(f"name the column of {name} that holds the {absent} with --{absent}-column. {known}")
     return roles
 
 
