@@ -82,6 +82,7 @@ stages:
       - reports/${profile}/tables.md: {cache: false}
       - reports/${profile}/results.csv
       - reports/${profile}/tables.tex
+      - reports/${profile}/all-tables.tex
       - reports/${profile}/tables.csv
       - reports/${profile}/tex
       - reports/${profile}/index.html

@@ -22,6 +22,7 @@ _COMPARISONS = ("fedavg_round", "mcsad_round", "winograd", "parts", "encode")
 _SCALING = {
     "start_up": scaling.start_up,
     "ingest": scaling.ingest_images,
+    "domainnet": scaling.domainnet_size,
     "clients": scaling.many_clients,
     "checkpoint": scaling.checkpoint_size,
     "busy": busy_machine,

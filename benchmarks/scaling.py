@@ -4,15 +4,18 @@ import io
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from PIL import Image
 
+import feddg
 from benchmarks.data import pacs_slice
 from benchmarks.measure import Figures, Process, seconds_of
 from benchmarks.rounds import train
+from feddg.data.further import FURTHER
 from feddg.data.ingest import ingest
 from feddg.data.scan import scan_folder
 
@@ -34,6 +37,25 @@ def ingest_images(scratch: Path) -> Figures:
             seconds = process.call(_ingest, scratch / str(count))
         figures[str(count)] = {"seconds": seconds, "peak_gb": process.peak_gb}
     return figures
+
+
+def domainnet_size(scratch: Path) -> Figures:
+    """Noise in DomainNet's counts and 345 classes, from folders to the report: the tiny CNN, without Sketch."""
+    random, counts = np.random.default_rng(0), FURTHER["domainnet"].counts
+    for domain, count in counts.items():
+        for label in range(345):
+            (folder := scratch / f"images/{domain}/class {label}").mkdir(parents=True)
+            for number in range(label, count, 345):
+                picture = Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8))
+                picture.save(folder / f"{number}.bmp")
+    settings = {"backbone": "tiny_cnn", "image_size": 64, "rounds": 1, "local_steps": 100}
+    run = partial(
+        feddg.run, scratch / "images", scratch / "out", experiment="fedavg", settings=settings, held_out="sketch"
+    )
+    with Process() as process:
+        seconds = process.call(seconds_of, run)
+    images = sum(counts.values())
+    return {"images": images, "store_gb": images * 64 * 64 * 3 / 1e9, "seconds": seconds, "peak_gb": process.peak_gb}
 
 
 def many_clients(scratch: Path) -> Figures:

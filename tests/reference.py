@@ -39,6 +39,7 @@ _OPTIONS = {
     # The drawn classes are even.
     "balanced": {"clients.per_domain": 2, "clients.label_skew": 0.3},
     "cdrm": {"options.cdrm.weight": 100},
+    "clip": {"options.clip.length": 0.2},
     "csa": _ASCENT,
     "fediir": {"options.fediir.weight": 1},
     "ddaig": {"options.ddaig": {"warmup": 0, "width": 4, "strength": 2}},

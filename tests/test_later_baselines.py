@@ -11,7 +11,7 @@ from torch.distributions import Normal, kl_divergence
 from feddg.federation.client import LocalClient
 from feddg.federation.server import LoopServer
 from feddg.message import Message
-from feddg.methods import fedbn, fediir, fedomg, fedsam, fedsr, swad
+from feddg.methods import clip, fedbn, fediir, fedomg, fedsam, fedsr, swad
 from feddg.models.tiny_cnn import TinyCNN
 from feddg.options import Options
 from tests.support import fake_client, train
@@ -37,6 +37,13 @@ def test_fedadam_steps_parameters_and_averages_buffers(dataset, tmp_path):
     assert torch.equal(plain["blocks.0.1.running_var"], stepped["blocks.0.1.running_var"])
     change = plain["blocks.0.1.weight"] - 1
     torch.testing.assert_close(stepped["blocks.0.1.weight"], 1 + 0.01 * 0.1 * change / (0.1 * change.abs() + 1e-3))
+
+
+def test_clip_shortens_the_whole_gradient_and_keeps_its_direction():
+    model = nn.Linear(1, 1)
+    model.weight.grad, model.bias.grad = torch.tensor([[3.0]]), torch.tensor([4.0])
+    clip.Clip(clip.ClipOptions()).gradients(SimpleNamespace(model=model))
+    assert (model.weight.grad.item(), model.bias.grad.item()) == pytest.approx((1.2, 1.6))
 
 
 def test_fedbn_takes_back_its_own_batch_norm_and_nothing_else():

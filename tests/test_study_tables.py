@@ -102,9 +102,9 @@ def test_the_latex_compiles_as_it_is(tmp_path, capsys):
     (tmp_path / "tables.yaml").write_text(table)
     assert command(capsys, "tables", tmp_path)[0] == 0
     arguments = ["pdflatex", "-halt-on-error", "-no-shell-escape", "all-tables.tex"]
-    done = subprocess.run(arguments, cwd=tmp_path / "tex", capture_output=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stdout[-2000:]
-    assert all(label in (tmp_path / "tex/all-tables.aux").read_text() for label in ("tab:main", "fig:figure-pacs"))
+    assert all(label in (tmp_path / "all-tables.aux").read_text() for label in ("tab:main", "fig:figure-pacs"))
     # What the compiler left there is no reason to refuse the next report.
     assert command(capsys, "tables", tmp_path)[0] == 0
 

@@ -27,6 +27,20 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.split()[0] in ("car", "fish", "flower", "house", "person")
 
 
+@pytest.mark.slow
+def test_the_study_from_outside_the_checkout(tmp_path):
+    printed = ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/study.md").read_text(), re.DOTALL):
+        if language == "sh":
+            printed += shell("sh", "-ec", code, cwd=tmp_path)
+        else:
+            (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
+    assert len(list(tmp_path.glob("study/records/*.json"))) == 2 * 2 * 3
+    assert re.search(r"fedavg\+jitter .* 3 +[+−][\d.]+ \[.*\] +(< )?[01]\.\d{3} +[12]\.\d\d", printed)
+    assert r"Jitter, $\sigma$ searched &" in (tmp_path / "study/tex/main.tex").read_text()
+    assert (tmp_path / "study/tex/figure-sites.pdf").read_bytes().startswith(b"%PDF")
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -23,7 +23,7 @@ _OF_A_RUN = {
     "tables.md": rb"# feddg on ",
     "*.tex": rb"\\begin{table\*}\n\\centering\n\\caption{[^\n]*\n(\\label[^\n]*\n)?"
     rb"\\begin{adjustbox}.*round chosen on source validation",
-    "tex/all-tables.tex": rb"\\documentclass{article}\n\\usepackage{booktabs,adjustbox}\n",
+    "all-tables.tex": rb"\\documentclass{article}\n\\usepackage{booktabs,adjustbox}\n",
     "tex/figure-*.tex": rb"\\begin{figure}\n\\centering\n\\includegraphics",
     "tex/figure-*.pdf": rb"%PDF.*Matplotlib pdf backend",
     "metrics.json": rb"{\n.*\"megabytes_up\"",

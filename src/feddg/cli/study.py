@@ -81,7 +81,7 @@ def _show(records: list[dict[str, Any]], out: Path) -> None:
 
     series = group_records(records, {})
     typer.echo("\n\n".join(map(plain_text, study_tables(series) or summary_tables(series))))
-    typer.echo(f"\nReport: {out / 'index.html'}\nLaTeX: {out / 'tex/all-tables.tex'}")
+    typer.echo(f"\nReport: {out / 'index.html'}\nLaTeX: {out / 'all-tables.tex'}")
 
 
 COMMANDS = (search, tables)

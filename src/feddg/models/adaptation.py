@@ -17,7 +17,7 @@ from feddg.models.base import Backbone
 _RENEWED = 0.5
 _STEPS, _BATCH, _RATE = 40, 25, 0.005
 # The old scores' size against the labels', and the penalty against the features' variance.
-_TRUST, _PENALTY = 0.3, 0.3
+_TRUST, _PENALTY = 0.6, 1.0
 # From least-squares scores to logits.
 _SCALE = 8
 

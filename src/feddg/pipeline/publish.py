@@ -19,7 +19,17 @@ from feddg.pipeline.report import keep_run, read_own_tables, write_run_report
 from feddg.progress import say
 from feddg.tracking import check_tracking
 
-_REPORT = ("index.html", "results.csv", "metrics.json", "tables.md", "tables.tex", "tables.csv", "tex", "curves")
+_REPORT = (
+    "index.html",
+    "results.csv",
+    "metrics.json",
+    "tables.md",
+    "tables.tex",
+    "tables.csv",
+    "all-tables.tex",
+    "tex",
+    "curves",
+)
 _MODELS = ("model", "models")
 # These only gain files, under names that hold a hash.
 _GROWING = ("records", "predictions", "figures")

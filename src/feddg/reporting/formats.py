@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from feddg.evaluation.intervals import Scores
 from feddg.evaluation.records import Record, file_safe, record_name
@@ -80,11 +80,11 @@ def latex(table: Table) -> str:
     return "\n".join(lines)
 
 
-def latex_document(tables: Sequence[Table], figures: Mapping[str, str]) -> str:
-    """It compiles in the folder of the tables' files. `figures` has each one's caption, by name."""
+def latex_document(names: Sequence[str]) -> str:
+    """Of the files in `tex/`. It lies beside that folder, so that a compiler's own files stay out of it."""
     packages = r"\usepackage{booktabs,adjustbox}", r"\usepackage[T1]{fontenc}", r"\usepackage[margin=15mm]{geometry}"
-    inputs = [rf"\input{{{name}.tex}}\clearpage" for name in (*(table.name for table in tables), *figures)]
-    return "\n".join([r"\documentclass{article}", *packages, r"\begin{document}", *inputs, r"\end{document}", ""])
+    start = r"\documentclass{article}", *packages, r"\graphicspath{{tex/}}", r"\begin{document}"
+    return "\n".join([*start, *(rf"\input{{tex/{name}.tex}}\clearpage" for name in names), r"\end{document}", ""])
 
 
 def latex_figure(name: str, caption: str) -> str:

@@ -69,8 +69,7 @@ def write_report(
         for chart in charts:
             write_file(each / f"{chart.name}.pdf", chart.pdf)
             write_file(each / f"{chart.name}.tex", formats.latex_figure(chart.name, chart.caption))
-        # No table's name has a hyphen.
-        write_file(each / "all-tables.tex", formats.latex_document(tables, {c.name: c.caption for c in charts}))
+    write_file(folder / "all-tables.tex", formats.latex_document([each.name for each in (*tables, *charts)]))
     write_file(folder / "results.csv", formats.results_csv(series))
     write_file(folder / "tables.md", f"# {formats.markdown_text(title)}\n\n{formats.markdown(tables)}")
     write_file(folder / "tables.tex", "\n".join(map(formats.latex, tables)))
