@@ -158,7 +158,8 @@ recipes:
     local_steps: 8
     batch_size: 16
     select_by: balanced_accuracy
-    optimizer: {name: sgd, lr: 0.01, schedule: cosine, final_lr: 0.0005, warmup_rounds: 1}
+    # The rate goes with `clip`, without which training at a tenth of it is already unstable.
+    optimizer: {name: sgd, lr: 0.1, schedule: cosine, final_lr: 0.0005, warmup_rounds: 1}
     split: {validation: 0.2}
 
 experiments:
@@ -174,8 +175,8 @@ experiments:
     {recipe: encoder, aggregator: weighted_ridge, encoder: {models: [google/siglip2-base-patch16-224, facebook/dinov2-small]}}
   lora_siglip2: {recipe: lora}
   lora_mcsad_siglip2: {recipe: lora, components: [csa, supcon, cdrm]}
-  small_fedavg: {recipe: small, components: [shift]}
-  small_mcsad: {recipe: small, components: [shift, csa, supcon, cdrm]}
+  small_fedavg: {recipe: small, components: [shift, clip]}
+  small_mcsad: {recipe: small, components: [shift, clip, csa, supcon, cdrm]}
   private_siglip2: {recipe: encoder, aggregator: private_means, privacy: {epsilon: 2}, options: {probe: {names: false}}}
   private_sgd_siglip2:
     recipe: encoder
