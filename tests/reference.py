@@ -46,6 +46,7 @@ _OPTIONS = {
     "fedbn": {"rounds": 3, "local_steps": 10, "optimizer.lr": 0.1},
     "fedprox": {"options.fedprox.mu": 20},
     "ga": {"local_steps": 20, "options.ga.step": 1, "optimizer.lr": 0.05},
+    "i2adr": {"options.i2adr": {"teacher_effort": 1, "probability": 1, "diversity_weight": 10}},
     "kl": {"options.kl.weight": 100},
     "scaffold": {"rounds": 3, "clients.share": 0.7},
 }

@@ -168,10 +168,16 @@ def test_styleneophiles_prototypes_cover_the_clusters_and_its_new_styles_leave_t
 
 def test_i2adr_prefers_channels_that_look_at_different_places():
     apart, alike = 50 * torch.eye(4).view(1, 4, 2, 2), 50 * torch.eye(4)[:1].expand(4, 4).reshape(1, 4, 2, 2)
-    assert [i2adr.diversity_loss(i2adr.attention(each, 1)).item() for each in (apart, alike)] == pytest.approx(
+    assert [i2adr.diversity_loss(i2adr.attention(each), 1).item() for each in (apart, alike)] == pytest.approx(
         [0, 0.75]
     )
-    assert i2adr.attention(apart, 2)[0].tolist() == pytest.approx([0.5] * 4)
+
+
+def test_i2adr_draws_the_student_to_the_models_that_are_right():
+    """In the first image the joint map is (0.8, 0.5), which is 0.3 from the student at one place of four."""
+    maps = torch.tensor([[0.5, 0.5], [0.8, 0.2], [0.0, 1.0]])[:, None].expand(3, 2, 2)
+    correct = torch.tensor([[True, False], [True, False], [False, False]])
+    assert i2adr.joint_loss(maps, correct).item() == pytest.approx(0.09 / 4)
 
 
 def test_domaindrop_drops_channels_in_proportion_to_their_scores():

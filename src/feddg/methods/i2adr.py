@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy
 
 from feddg.data.examples import Batch
 from feddg.methods.base import TRAIN, Client, Method, Pass, Round, blocks, domain_count
@@ -22,18 +23,26 @@ class I2ADROptions(Options):
     diversity_weight: float = Field(0.05, ge=0)
     channels: int = Field(10, ge=1)
     attention_weight: float = Field(200.0, ge=0)
+    # The chance that a step has either loss.
+    probability: float = Field(0.2, ge=0, le=1)
     # The teachers' training, in rounds' worth of steps.
     teacher_effort: int = Field(10, ge=1, le=10_000)
 
 
-def attention(features: Tensor, channels: int) -> Tensor:
-    """[B, H W]: each channel's softmax over the places, and then at each place the mean of the highest channels."""
-    return features.float().flatten(2).softmax(dim=2).topk(min(channels, features.shape[1]), dim=1).values.mean(dim=1)
+def attention(features: Tensor) -> Tensor:
+    """[B, C, H W]: each channel's softmax over the places."""
+    return features.float().flatten(2).softmax(dim=2)
 
 
-def diversity_loss(attended: Tensor) -> Tensor:
-    """0 if every place has channels of its own, and nearly 1 if all channels look alike."""
-    return 1 - attended.mean()
+def diversity_loss(attended: Tensor, channels: int) -> Tensor:
+    """0 if every place has so many channels of its own, and nearly 1 if all channels look alike."""
+    return 1 - attended.topk(min(channels, attended.shape[1]), dim=1).values.mean()
+
+
+def joint_loss(maps: Tensor, correct: Tensor) -> Tensor:
+    """From maps [models, B, H W], the student's first: its distance from the most that any model attends, if right."""
+    joint = (maps.detach() * correct[..., None]).amax(dim=0)
+    return ((maps[0] - joint) * correct.any(dim=0)[:, None]).square().mean()
 
 
 class I2ADR(Method):
@@ -44,7 +53,7 @@ class I2ADR(Method):
     pooled_only = True
 
     def notes(self) -> list[str]:
-        return ["I²-ADR is built from a description, on the last block, without its expanding module and its repulsion"]
+        return ["I²-ADR is built from a description, without its expanding module and its repulsion"]
 
     def schedule(self, rounds: list[Round]) -> list[Round]:
         return [Round((TRAIN,), TEACHERS, everyone=True, effort=self.options.teacher_effort), *rounds]
@@ -56,10 +65,18 @@ class I2ADR(Method):
     def forward(self, client: Client, batch: Batch, plain: Callable[[Batch], Pass]) -> Pass:
         if client.phase == TEACHERS:
             return self._teach(client, batch)
-        loss, pooled, attended = self._pass(blocks(client), batch)
-        with torch.no_grad(), evaluating(self.teachers):
-            joint = torch.stack([self._pass(teacher, batch)[2] for teacher in self.teachers]).amax(dim=0)  # type: ignore[arg-type]
-        return Pass(loss + self.options.attention_weight * mse_loss(attended, joint), [pooled])
+        loss, pooled, correct, maps = self._pass(client, client.model, batch)
+        if client.random("i2adr").random() < self.options.probability:
+            with torch.no_grad(), evaluating(self.teachers):
+                taught = [self._pass(client, teacher, batch)[2:] for teacher in self.teachers]
+            correct = torch.stack([correct, *(right for right, _ in taught)])
+            # A smaller image has fewer places, each with more attention. This keeps the weight what it is at 224 px.
+            weight = self.options.attention_weight * (batch.images.shape[-1] / 224) ** 4
+            for block, width in enumerate(blocks(client).widths):
+                loss = loss + weight * width * joint_loss(
+                    torch.stack([maps[block], *(m[block] for _, m in taught)]), correct
+                )
+        return Pass(loss, [pooled])
 
     def _teach(self, client: Client, batch: Batch) -> Pass:
         assert batch.domains is not None
@@ -67,15 +84,21 @@ class I2ADR(Method):
         pooled = batch.images.new_zeros(len(batch.labels), blocks(client).feature_width)
         for domain, teacher in enumerate(self.teachers):
             if (rows := batch.domains == domain).sum() > 1:
-                own, pooled[rows], _ = self._pass(teacher, batch.rows(rows))  # type: ignore[arg-type]
+                own, pooled[rows], *_ = self._pass(client, teacher, batch.rows(rows))
                 loss = loss + own
         return Pass(loss, [pooled.detach()])
 
-    def _pass(self, model: BlockBackbone, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        features = model.forward_features(batch)
-        pooled, attended = model.pool(features), attention(features, self.options.channels)
-        task = cross_entropy(model.classify(pooled), batch.labels)
-        return task + self.options.diversity_weight * diversity_loss(attended), pooled, attended
+    def _pass(self, client: Client, model: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+        """The loss within one model, the pooled features, which predictions are right, and each block's map."""
+        options, features, maps = self.options, model.entry(batch), []
+        for block in range(model.BLOCKS):
+            features = model.run_blocks(features, after=block, until=block + 1)
+            maps.append((attended := attention(features)).mean(dim=1))
+        logits = model.classify(pooled := model.pool(features))
+        loss = cross_entropy(logits, batch.labels)
+        if client.random("i2adr").random() < options.probability:
+            loss = loss + options.diversity_weight * diversity_loss(attended, options.channels)
+        return loss, pooled, logits.argmax(dim=1) == batch.labels, maps
 
 
 METHOD = I2ADR
