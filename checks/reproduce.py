@@ -68,7 +68,7 @@ def _close(found: float | None, expected: float | None) -> bool:
 
 
 def first_loss(record: Record) -> float | None:
-    return next((round(point["first_losses"][0], 6) for point in record["curve"] if "loss" in point), None)
+    return next((round(point["first_losses"][0], 6) for point in record["curve"] if "first_losses" in point), None)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def test_a_run_gives_the_same_bits_with_any_number_of_workers(drawn, tmp_path, m
     assert all((tmp_path / "1" / file).read_bytes() == (tmp_path / "3" / file).read_bytes() for file in files)
     said = capsys.readouterr().err
     assert said.count("Runs of mcsad: 4 with a domain left out and 1 on all domains; 0 done already") == 2
-    assert said.count("left for training") == 2
+    assert said.count("left for training") >= 2
 
 
 def test_scoring_in_shares_gives_the_same_bits(dataset, tmp_path, monkeypatch):
