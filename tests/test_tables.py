@@ -66,7 +66,7 @@ def test_published_and_measured_stay_apart(template):
         "3",
     ]
     assert rows["MCSAD"]["Sketch (measured)"].text == "50.0"
-    assert (rows["GA"]["Notes"].text, rows["JiGen (centralized)"]["Notes"].text) == ("not run", "published only")
+    assert (rows["GA"]["Notes"].text, rows["CDG (centralized)"]["Notes"].text) == ("not run", "published only")
     assert not any("difference" in label for label in rows)
 
 
