@@ -228,7 +228,8 @@ def _adapting(records: Sequence[Record], metric: str) -> list[str]:
             given = f"{adapted[0]['per_class']} labelled images a class" if way == "labelled" else "unlabelled images"
             gains.append(f"from {before:.1f}% to {after:.1f}% with {given}")
     start = f"Apart from all that, `feddg adapt` with images of the new site took the {METRIC_NAMES[metric]}"
-    return [f"{start} {_listed(gains)}. Those are not scores at an unseen site."] * bool(gains)
+    caution = "Those are not scores at an unseen site. They have no interval, and a rare class can move them far."
+    return [f"{start} {_listed(gains)}. {caution}"] * bool(gains)
 
 
 def _percent(estimate: Estimate, named: str = "") -> str:
