@@ -69,7 +69,8 @@ def write_report(
         for chart in charts:
             write_file(each / f"{chart.name}.pdf", chart.pdf)
             write_file(each / f"{chart.name}.tex", formats.latex_figure(chart.name, chart.caption))
-    write_file(folder / "all-tables.tex", formats.latex_document([each.name for each in (*tables, *charts)]))
+    names = [table.name for table in tables] + [chart.name for chart in charts]
+    write_file(folder / "all-tables.tex", formats.latex_document(names))
     write_file(folder / "results.csv", formats.results_csv(series))
     write_file(folder / "tables.md", f"# {formats.markdown_text(title)}\n\n{formats.markdown(tables)}")
     write_file(folder / "tables.tex", "\n".join(map(formats.latex, tables)))
