@@ -57,7 +57,9 @@ def _side_by_side(series: Sequence[Series]) -> Chart | None:
     ):
         return None
     groups = {domain: [domain] for domain in domains} | ({"Avg": domains} if len(domains) > 1 else {})
-    with chart(6.4, 3 + 0.18 * (len(series) // 3), pdf := io.BytesIO()) as (axes, svg):
+    # As many columns of the legend as its longest name leaves room for.
+    columns = max(1, min(3, 90 // (8 + max(len(each.label) for each in series))))
+    with chart(6.4, 3 + 0.18 * (len(series) // columns), pdf := io.BytesIO()) as (axes, svg):
         drawn: list[Any] = []
         for place, each in enumerate(series):
             means, errors = _points([averages(each, own, measure).values() for own in groups.values()])
@@ -65,7 +67,9 @@ def _side_by_side(series: Sequence[Series]) -> Chart | None:
             drawn.append(axes.errorbar(places, means, errors, fmt=marker, capsize=2, color=f"C{place}"))
         axes.set_xticks(range(len(groups)), list(map(short, groups)))
         axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel="held-out domain", ylabel=f"{METRIC_NAMES[metric]} (%)")
-        axes.figure.legend(drawn, [each.label for each in series], loc="outside lower center", ncols=3, fontsize=8)
+        axes.figure.legend(
+            drawn, [each.label for each in series], loc="outside lower center", ncols=columns, fontsize=8
+        )
     name, caption = f"figure-{file_safe(series[0].dataset)}", f"The methods on {series[0].dataset}. {_BARS}"
     return Chart(name, caption, svg.getvalue(), pdf.getvalue())
 
