@@ -170,6 +170,15 @@ def test_the_default_split_is_random_in_a_copy_that_has_a_published_one(tmp_path
     assert (len(parts["train"]), len(parts["validation"])) == (4, 2)
 
 
+def test_a_benchmarks_parquet_file_is_known_by_its_path(tmp_path, monkeypatch):
+    monkeypatch.setitem(BENCHMARKS, "pacs", small("pacs"))
+    image = {"bytes": b"x", "path": "a.jpg"}
+    rows = [{"image": image, "domain": domain, "label": label} for domain in PACS for label in range(6)]
+    parquet.write_table(pa.Table.from_pylist(rows), file := tmp_path / "train-00000-of-00001.parquet")
+    opened = open_data(file, tmp_path / "work")
+    assert (opened.name, opened.built_in, opened.listing.images[0].label) == ("pacs", True, "dog")
+
+
 def test_real_pacs_has_its_counts_and_published_lists(pacs):
     listing = list_benchmark(BENCHMARKS["pacs"], pacs, pacs.parent / "PACS-splits")
     assert len(listing.images) == 9991

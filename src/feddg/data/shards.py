@@ -39,6 +39,14 @@ def own_shards(path: Path) -> dict[str, Path]:
     return {file.relative_to(path if path.is_dir() else path.parent).as_posix(): file for file in shards}
 
 
+def is_plain_shard(path: Path) -> bool:
+    """One file of image, domain and label. It unpacks to folders, as an archive does, so a benchmark is known in it."""
+    from pyarrow import parquet
+
+    has_images = path.is_file() and path.suffix.lower() == ".parquet" and _image_columns(path) == ["image"]
+    return has_images and set(parquet.read_schema(path).names) == {"image", "domain", "label"}
+
+
 def list_shards(shards: Mapping[str, Path], columns: Columns, work: Path) -> Listing:
     """All their rows, whatever splits they are published in. The images are unpacked once, into `work`."""
     names = sorted(shards)

@@ -7,7 +7,7 @@ from pathlib import Path
 from feddg.data import demo
 from feddg.data.archives import SUFFIXES, doubtful_names, is_archive, unpack
 from feddg.data.benchmarks import BENCHMARKS
-from feddg.data.columns import ColumnNames, columns_of
+from feddg.data.columns import ColumnNames, columns_of, named_by_user
 from feddg.data.download import obtain, published_lists
 from feddg.data.further import FURTHER
 from feddg.data.groups import with_groups
@@ -15,7 +15,7 @@ from feddg.data.label_files import list_file, list_folder
 from feddg.data.layouts import is_benchmark, list_benchmark
 from feddg.data.remarks import printable, some
 from feddg.data.scan import Found, Listing, clean_name, passed_over, scan_folder, sort_files
-from feddg.data.shards import HUB, fetch_shards, list_shards, own_shards
+from feddg.data.shards import HUB, fetch_shards, is_plain_shard, list_shards, own_shards
 from feddg.data.sheets import is_table
 from feddg.data.table import read_list
 from feddg.errors import FedDGError
@@ -72,10 +72,11 @@ def open_data(
     name = clean_name(path.resolve().name).lower()
     name = name if path.is_dir() else name.partition(".")[0]
     columns = columns_of(columns)
-    if shards := own_shards(path):
-        return Opened(name, with_groups(list_shards(shards, columns, work), columns))
-    if is_table(path):
-        return Opened(name, with_groups(list_file(path, columns, one_site=one_site), columns))
+    if named_by_user(columns) or not is_plain_shard(path):
+        if shards := own_shards(path):
+            return Opened(name, with_groups(list_shards(shards, columns, work), columns))
+        if is_table(path):
+            return Opened(name, with_groups(list_file(path, columns, one_site=one_site), columns))
     if not (path.is_dir() or is_archive(path)):
         raise FedDGError(f"{path} is not a folder, a label file or an archive ({', '.join(SUFFIXES)})")
     folder = path if path.is_dir() else unpack([path], work)
