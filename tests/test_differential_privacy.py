@@ -152,8 +152,11 @@ def gradient_of(examples, step, *, model=None, **privacy):
 
 @pytest.mark.parametrize("image_size", [0, None], ids=["at once", "unit by unit"])
 @pytest.mark.parametrize("unit", ["image", "patient"])
-def test_each_units_gradient_is_clipped(unit, image_size):
+@pytest.mark.parametrize("at_once", [1, 100])
+def test_each_units_gradient_is_clipped(unit, image_size, at_once, monkeypatch):
     """At zero weights, an image's gradient is (1/K − its label) ⊗ (its feature, 1)."""
+    for name in ("_IMAGES_AT_ONCE", "_UNITS_AT_ONCE"):
+        monkeypatch.setattr(f"feddg.privacy.dp_sgd.{name}", at_once)
     (features, labels), groups = clusters(6), np.array([0, 1, 0, 2, 0, 1])
     features, model = features * torch.tensor([9, 1, 9, 0.01, 9, 1])[:, None], Linear(16, 3)
     errors, model.image_size = 1 / 3 - torch.eye(3)[labels], image_size

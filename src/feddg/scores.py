@@ -61,7 +61,7 @@ class Summary:
         return {name: array.tolist() for name, array in (vars(self) | {"histograms": filled}).items()}
 
     def __add__(self, other: "Summary") -> "Summary":
-        return Summary(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+        return Summary.from_arrays({name: mine + vars(other)[name] for name, mine in vars(self).items()})
 
     @property
     def images(self) -> int:

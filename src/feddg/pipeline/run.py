@@ -13,6 +13,7 @@ from feddg.data.benchmarks import BENCHMARKS
 from feddg.data.check import check_runnable
 from feddg.data.dataset import MANIFEST, Dataset
 from feddg.data.ingest import ingest
+from feddg.data.remarks import counted
 from feddg.data.sources import BUILT_IN, open_data
 from feddg.data.split import make_split
 from feddg.device import select_device
@@ -142,7 +143,9 @@ def _announce(jobs: Sequence[Job], work: Path, workers: Workers) -> None:
         size, steps = settings.image_size, _takes_steps(own[0])
         model = f"{settings.backbone} at {size} px" if size else f"{settings.backbone} on frozen features"
         amount = (
-            f"{settings.rounds} rounds each, about {sum(left):,.0f} images through it" if steps else "in closed form"
+            f"{counted(settings.rounds, 'round')} each, about {sum(left):,.0f} images through it"
+            if steps
+            else "in closed form"
         )
         say(f"Runs of {experiment}: {runs}; {len(own) - len(left)} done already. They train {model}, {amount}.")
     hardware = select_device(jobs[0].settings.precision).describe()
