@@ -65,6 +65,7 @@ profiles:
       pooled:
         batch_size: 16
         options: {i2adr: {teacher_effort: 3}, l2aot: {critic_effort: 1, width: 8}, ddaig: {width: 16}}
+      fadh: {local_steps: 20}
       fedpartwhole:
         image_size: 112
         rounds: 5
@@ -98,6 +99,8 @@ recipes:
         options: {csa: {eta: 0.3}, supcon: {weight: 1.0}, cdrm: {weight: 0.7}, kl: {weight: 0.7}}
       vlcs:
         options: {csa: {eta: 1.0}, supcon: {weight: 0.3}, cdrm: {weight: 0.3}, kl: {weight: 0.3}}
+  # Its step costs several of FedAvg's, so a profile may shorten it alone.
+  fadh: {extends: mcsad}
   # The centralized rows, at the settings of their own code. A round of one pooled client is an epoch.
   pooled: {extends: mcsad, clients: {pooled: true}}
   jigen: {extends: pooled, rounds: 30, batch_size: 128, optimizer: {lr: 0.001, schedule: step}}
@@ -193,7 +196,7 @@ experiments:
   csac: {recipe: mcsad, aggregator: csac}
   elcfs: {recipe: mcsad, components: [elcfs]}
   ccst: {recipe: mcsad, components: [ccst]}
-  fadh: {recipe: mcsad, components: [fadh]}
+  fadh: {recipe: fadh, components: [fadh]}
   stablefdg: {recipe: mcsad, components: [stablefdg]}
   copa: {recipe: mcsad, components: [copa]}
   deepall: {recipe: mcsad, clients: {pooled: true}}
