@@ -23,7 +23,8 @@ from feddg.pipeline.inputs import Inputs
 from feddg.pipeline.workers import own_workers
 from feddg.weights.transformers_hub import from_hub
 
-_PER_CLASS, _BATCH = 2, 16
+# Enough that loading the weights, which only our side is charged for, weighs little.
+_PER_CLASS, _BATCH = 8, 16
 
 
 def compare_encoders(devices: list[Device], repeats: int, scratch: Path) -> dict[Device, Figures]:
