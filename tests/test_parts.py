@@ -16,7 +16,7 @@ from feddg.device import select_device
 from feddg.errors import FedDGError
 from feddg.parts import cache, code, embed, segment
 from feddg.parts.decoder import MaskDecoder
-from feddg.parts.layers import freeze
+from feddg.parts.layers import freeze, packed_linear
 from feddg.parts.masks import Masks, hierarchy, prompt_points
 from feddg.parts.options import PartsOptions
 from feddg.weights.hub import read_weights
@@ -79,6 +79,18 @@ def test_a_frozen_image_encoder_gives_the_features_of_sams_own():
         expected = encoder(images)
         freeze(encoder, DEVICE)
         assert_close(encoder(images), expected)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="torch is built without MKL")
+@pytest.mark.parametrize("bias", [True, False])
+@torch.inference_mode()
+def test_packed_weights_give_the_plain_product_at_each_count_of_rows(bias):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(24, 40, bias=bias)
+    packed = packed_linear(layer.weight, layer.bias)
+    for shape in [(1, 14, 14), (3,), (2, 300), (1, 14, 14)]:
+        features = torch.randn(*shape, 48)[..., ::2]
+        assert_close(packed(features), layer(features))
 
 
 def test_one_matrix_resizes_logits_as_sam_does_in_two_steps():

@@ -63,6 +63,12 @@ def has_bf16(where: torch.device) -> bool:
     return where.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+@cache
+def favours_mkl() -> bool:
+    """MKL keeps its fastest kernels for Intel's processors."""
+    return torch.backends.mkl.is_available() and "Intel" in _processor_name()
+
+
 def select_device(precision: Precision = "auto") -> Device:
     where = chosen_device()
     if where.type == "cuda":

@@ -1,6 +1,7 @@
 """Faster forms of the frozen networks' layers. Each gives its original's result, to within rounding."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from segment_anything.modeling.image_encoder import Attention, get_rel_pos
 from torch import Tensor, nn
 from torch.nn import functional
 
-from feddg.device import Device
+from feddg.device import Device, favours_mkl
+
+# Up to here, laying the weights out for each product takes a good part of its time.
+_FEW_ROWS = 512
 
 
 def freeze(network: nn.Module, device: Device) -> None:
@@ -20,7 +24,21 @@ def freeze(network: nn.Module, device: Device) -> None:
         elif device.precision == "bf16" and isinstance(layer, nn.Linear | nn.Conv2d):
             layer.bfloat16()
         elif device.where.type == "cpu" and type(layer) is nn.Linear:
-            layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
+            plain = partial(linear, weight=layer.weight, bias=layer.bias)
+            packs = favours_mkl() and layer.weight.dtype == torch.float32
+            layer.forward = packed_linear(layer.weight, layer.bias) if packs else plain  # type: ignore[method-assign,assignment]
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """MKL's product, on a copy of the weights that is laid out once for each count of rows."""
+    packed = cache(partial(torch.ops.mkl._mkl_reorder_linear_weight, weight))
+
+    def forward(features: Tensor) -> Tensor:
+        if (rows := features.shape[:-1].numel()) > _FEW_ROWS:
+            return linear(features, weight, bias)
+        return torch.ops.mkl._mkl_linear(features, packed(rows), weight, bias, rows)
+
+    return forward
 
 
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
