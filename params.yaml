@@ -61,7 +61,7 @@ profiles:
       fedavg, mcsad, fedavg_ccnet, control_cells, control_linear, frozen_dinov2, frozen_siglip2, zero_shot_siglip2,
       student_siglip2]
     recipes:
-      mcsad: {image_size: 112, rounds: 10, local_steps: 40}
+      mcsad: {image_size: 112, rounds: 10, local_steps: 40, options: {csac: {private_effort: 2}}}
       pooled:
         batch_size: 16
         options: {i2adr: {teacher_effort: 3}, l2aot: {critic_effort: 1, width: 8}, ddaig: {width: 16}}

@@ -179,7 +179,11 @@ def test_elcfs_scores_the_views_after_an_inner_step():
     done = elcfs.ELCFS(elcfs.ELCFSOptions(inner_lr=2)).forward(
         client, batch, lambda each: Pass(cross_entropy(client.model(each), each.labels))
     )
-    assert_close(done.loss, before + cross_entropy(stepped(batch), batch.labels))
+    after = cross_entropy(stepped(batch), batch.labels)
+    assert_close(done.loss, before + after)
+    after.backward()
+    done.loss.backward()
+    assert_close([p.grad for p in client.model.parameters()], [p.grad for p in stepped.parameters()])
 
 
 def test_ccst_gives_an_image_the_summarised_style_of_another_client():

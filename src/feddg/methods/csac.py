@@ -73,7 +73,9 @@ class CSAC(Method):
     single_replies = (WEIGHTS,)
 
     def notes(self) -> list[str]:
-        return ["CSAC's layer projections are replaced by fixed random ones, and it has no bottleneck layer"]
+        notes = ["CSAC's layer projections are replaced by fixed random ones, and it has no bottleneck layer"]
+        effort = self.options.private_effort
+        return notes + [f"its private model's training is cut to {effort} rounds' worth, from 9"] * (effort < 9)
 
     def schedule(self, rounds: list[Round]) -> list[Round]:
         return [Round((TRAIN,), PRIVATE, everyone=True, effort=self.options.private_effort), *rounds]

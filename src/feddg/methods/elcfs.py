@@ -89,7 +89,9 @@ class ELCFS(Method):
         shares = upload(random.random(len(foreign)), bank.device, batch.images.dtype)
         views = both.with_images(with_amplitudes(both.images, foreign, shares, self.options.window))
         logits = torch.func.functional_call(client.model, stepped, (views,))
-        return Pass(done.loss + cross_entropy(logits, views.labels), done.views)
+        # Zero, with the gradient of L(x), which spares that a second backward pass.
+        known = sum(((p - p.detach()) * g).sum() for p, g in zip(parameters.values(), gradients, strict=True))
+        return Pass(done.loss.detach() + known + cross_entropy(logits, views.labels), done.views)
 
 
 METHOD = ELCFS
