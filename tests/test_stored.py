@@ -95,6 +95,11 @@ def test_a_parts_cache_is_found_and_read(open_parts):
     assert open_parts(2).missing(BLACK) == [0]
 
 
+def test_masks_of_version_1_serve_todays_code(open_parts):
+    """An edit to SAM's code fails this: see `VERSION_1_MASKS_CODE`."""
+    assert open_parts(2).masks(image_key(BLACK[0])).areas.tolist() == [56 * 56, 14 * 56, 28 * 56]
+
+
 def test_a_parts_cache_of_version_2_is_found_and_read_by_the_code_that_made_it(open_parts, stored, monkeypatch):
     shutil.rmtree(stored / "parts")
     shutil.copytree(ROOT / "tests/stored/2/parts", stored / "parts")
