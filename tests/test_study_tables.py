@@ -51,10 +51,11 @@ def test_runs_that_cannot_be_paired_are_not_tested(other):
     assert row["p"] == row["Avg − baseline [95%]"] == "–"
 
 
-def test_the_average_is_over_the_domains_that_all_rows_have():
+def test_the_average_is_over_the_domains_that_all_rows_have_and_names_them():
     records = runs("fedavg", [10], domains=DOMAINS[:1]) + runs("fedavg", [90], domains=DOMAINS[1:])
     rows = compared(records + runs("fedsam", [20], SAM, domains=DOMAINS[:1]))
-    assert [(row["Avg"], row["Rank"]) for row in rows.values()] == [("10.0", "2.00"), ("20.0", "1.00")]
+    heading = f"Avg of {DOMAINS[0]} only"
+    assert [(row[heading], row["Rank"]) for row in rows.values()] == [("10.0", "2.00"), ("20.0", "1.00")]
 
 
 def test_a_profile_that_ranks_nothing_gets_no_comparison():

@@ -92,7 +92,8 @@ def _panel(dataset: str, rows: Mapping[str, Series | None], baseline: Series | N
     ranks = mean_ranks({label: [fmean(s.by_seed(d, measure).values()) for d in shared] for label, s in ranked.items()})
     pairs = {label: _pairs(each, baseline, shared, measure) for label, each in ranked.items()}
     chances = holm({label: p for label in pairs if (p := paired_p(means[label], pairs[label])) is not None})
-    headings = ("Method", *domains, "Avg", "n", "Avg − baseline [95%]", "p", "Rank", "Minutes", "MB sent", "Notes")
+    average = f"Avg of {', '.join(shared)} only" if 0 < len(shared) < len(domains) else "Avg"
+    headings = ("Method", *domains, average, "n", "Avg − baseline [95%]", "p", "Rank", "Minutes", "MB sent", "Notes")
     panel = Panel(dataset, [("", heading) for heading in headings])
     for label, each in rows.items():
         if each is None:
