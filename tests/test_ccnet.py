@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import gelu, layer_norm, linear
+from torch.nn.functional import cross_entropy, gelu, layer_norm, linear
 from torch.testing import assert_close
 
 from feddg.data.examples import Batch
@@ -27,6 +27,16 @@ def seeded():
 )
 def test_parameter_counts_are_the_released_ones_less_the_unused_state(heads, classes, released):
     assert sum(each.numel() for each in CCNet(CCNetOptions(heads=heads), classes).parameters()) == released - 768
+
+
+def test_a_sure_image_sends_back_no_denormal_gradient():
+    model, features = CCNet(CCNetOptions(heads=1), 2), torch.randn(2, 256, 3, 14, 14, requires_grad=True)
+    with torch.no_grad():
+        model.heads[0][-1].bias[0] = 85
+    cross_entropy(model.forward_head(features), torch.tensor([0, 1])).backward()
+    sure, wrong = features.grad
+    assert not sure.any()
+    assert wrong.abs().max() > 1e-4
 
 
 def test_attention_as_released():

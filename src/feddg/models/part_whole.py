@@ -11,6 +11,8 @@ from feddg.models.columns import POSITIONS, Columns
 from feddg.models.tokenizer import Tokenizer
 from feddg.parts.options import GRID, IMAGE_SIZE, WIDTH
 
+_NEGLIGIBLE = 1e-15
+
 
 def level_head(classes: int) -> nn.Module:
     size = POSITIONS * WIDTH
@@ -40,4 +42,12 @@ class PartWhole(Backbone):
     def forward_head(self, features: Tensor) -> Tensor:
         """The mean of the heads' logits."""
         levels = features.flatten(3).permute(0, 2, 3, 1).unbind(dim=1)
-        return torch.stack([head(level) for head, level in zip(self.heads, levels[::-1], strict=False)]).float().mean(0)
+        logits = torch.stack([head(level) for head, level in zip(self.heads, levels[::-1], strict=False)]).float()
+        if self.training and logits.requires_grad:
+            logits.register_hook(_without_negligible)
+        return logits.mean(0)
+
+
+def _without_negligible(gradient: Tensor) -> Tensor:
+    """A sure image's gradient would sink to denormal numbers, with which Intel's processors are many times slower."""
+    return gradient.masked_fill(gradient.abs() < _NEGLIGIBLE, 0)
