@@ -65,8 +65,9 @@ def has_bf16(where: torch.device) -> bool:
 
 @cache
 def favours_mkl() -> bool:
-    """MKL keeps its fastest kernels for Intel's processors."""
-    return torch.backends.mkl.is_available() and "Intel" in _processor_name()
+    """MKL keeps its AVX-512 kernels for Intel's processors. With AVX2 alone, it is the faster on AMD's too."""
+    has_only_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return torch.backends.mkl.is_available() and (has_only_avx2 or "Intel" in _processor_name())
 
 
 def select_device(precision: Precision = "auto") -> Device:
