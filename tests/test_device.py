@@ -81,6 +81,17 @@ def test_an_unknown_or_absent_device_is_named(monkeypatch, name, message):
         select_device()
 
 
+@pytest.mark.parametrize(
+    ("name", "vectors", "mkl"),
+    [("Intel Xeon", "AVX512", True), ("AMD EPYC", "AVX2", True), ("AMD EPYC", "AVX512", False)],
+)
+def test_mkl_is_passed_over_only_where_it_leaves_wider_vectors_unused(monkeypatch, name, vectors, mkl):
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(device, "_processor_name", lambda: name)
+    assert device.favours_mkl.__wrapped__() is mkl
+
+
 def test_a_card_past_the_last_is_named(cards, monkeypatch):
     monkeypatch.setenv("FEDDG_DEVICE", "cuda:3")
     with pytest.raises(FedDGError, match="cuda:3 is absent: the last card is cuda:2"):
