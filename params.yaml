@@ -66,6 +66,7 @@ profiles:
         batch_size: 16
         options: {i2adr: {teacher_effort: 3}, l2aot: {critic_effort: 1, width: 8}, ddaig: {width: 16}}
       fadh: {local_steps: 20}
+      l2aot: {local_steps: 20}
       fedpartwhole:
         image_size: 112
         rounds: 5
@@ -106,6 +107,7 @@ recipes:
   jigen: {extends: pooled, rounds: 30, batch_size: 128, optimizer: {lr: 0.001, schedule: step}}
   eisnet: {extends: pooled, batch_size: 64, optimizer: {lr: 0.001, schedule: step}}
   dael: {extends: pooled, batch_size: 30, optimizer: {lr: 0.002, final_lr: 0}}
+  l2aot: {extends: pooled}
   ddaig: {extends: pooled, rounds: 25, batch_size: 16, optimizer: {lr: 0.0005, schedule: step}}
   fact: {extends: pooled, rounds: 50, batch_size: 16, optimizer: {lr: 0.001, schedule: step}}
   domaindrop: {extends: pooled, rounds: 50, batch_size: 64, optimizer: {lr: 0.002, schedule: step}}
@@ -209,7 +211,7 @@ experiments:
   eisnet: {recipe: eisnet, components: [eisnet], benchmarks: [pacs, office_home]}
   masf: {recipe: pooled, components: [masf], optimizer: {name: adam, lr: 0.00001, weight_decay: 0}, benchmarks: [pacs]}
   dael: {recipe: dael, components: [dael], benchmarks: [pacs, office_home]}
-  l2aot: {recipe: pooled, components: [l2aot]}
+  l2aot: {recipe: l2aot, components: [l2aot]}
   ddaig: {recipe: ddaig, components: [ddaig], benchmarks: [pacs, office_home]}
   fact: {recipe: fact, components: [fact], benchmarks: [pacs, office_home]}
   styleneophile: {recipe: pooled, components: [styleneophile], benchmarks: [pacs, office_home]}
