@@ -65,6 +65,7 @@ profiles:
       frozen: {precision: fp32}
       encoder: {precision: fp32}
       lora: {rounds: 2, local_steps: 2, batch_size: 8}
+      ensemble: {rounds: 2, local_steps: 2, batch_size: 8}
       small: {precision: fp32, rounds: 2, local_steps: 2, batch_size: 8}
   cpu:
     note: a reduced setting, too short to rank methods
@@ -214,6 +215,17 @@ recipes:
     local_steps: 8
     batch_size: 16
     optimizer: {name: adamw, lr: 0.001, schedule: cosine, weight_decay: 0}
+  depths: {extends: encoder, encoder: {depths: [0.6, 0.85]}}
+  ensemble:
+    extends: depths
+    backbone: ensemble
+    aggregator: heads_fedavg
+    rounds: 5
+    batch_size: 16
+    freeze_batch_norm: true
+    optimizer: {name: adamw, lr: 0.0003, schedule: cosine, final_lr: 0, warmup_rounds: 1, weight_decay: 0.01}
+    # At a lower scale, the network's surer logits would outvote the frozen member whatever their weights.
+    options: {clip: {length: 1.0}, heads_fedavg: {scales: [7, 10, 15, 25, 40, 70]}}
   # For a few thousand images from sites that differ in stain, light and scale.
   small:
     backbone: resnet18_levelled
@@ -233,6 +245,8 @@ experiments:
   frozen_dinov2: {recipe: frozen, aggregator: ridge}
 
   # For use at a new site
+  frozen_depths: {recipe: depths, aggregator: weighted_ridge}
+  ensemble: {recipe: ensemble, components: [survey, clip]}
   frozen_siglip2: {recipe: encoder, aggregator: weighted_ridge}
   zero_shot_siglip2: {recipe: encoder, aggregator: zero_shot}
   frozen_joined:
@@ -370,8 +384,8 @@ experiments:
   ccnet_2heads_released:
     {recipe: released_ccnet, options: {ccnet: {heads: 2}}, optimizer: {lr: 0.000002}, benchmarks: [pacs]}
 
-# What `feddg run` chooses among without --experiment, in this order, as far as its budget goes.
-families: [frozen_siglip2, zero_shot_siglip2, small_fedavg, lora_siglip2, frozen_joined, small_mcsad]
+# What `feddg run` tries without --experiment, in this order, as far as its budget goes.
+families: [frozen_depths, ensemble]
 
 # Tables besides the papers' ten.
 tables:

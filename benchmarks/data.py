@@ -1,4 +1,4 @@
-"""Slices of real PACS."""
+"""The real data sets that the benchmarks use."""
 
 import shutil
 from collections import defaultdict
@@ -10,6 +10,14 @@ from feddg.data.builtin.catalog import BENCHMARKS
 from feddg.data.builtin.download import obtain
 
 SOURCES = ("art_painting", "cartoon", "photo")
+# Sets with a real shift between sites, each a folder with a labels.csv, and each one's column of groups.
+GROUP_COLUMNS = {
+    "blood-cells": "",
+    "skin-ham10000": "patient",
+    "traffic-signs": "sign",
+    "retinopathy": "patient",
+    "cracks": "photo",
+}
 
 
 def pacs_slice(folder: Path, per_class: int, domains: Sequence[str] = SOURCES) -> Path:

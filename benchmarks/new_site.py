@@ -9,27 +9,20 @@ from statistics import median
 import typer
 
 import feddg
+from benchmarks.data import GROUP_COLUMNS
 from feddg.core.files import scratch_folder, write_json
 from feddg.records.estimates import by_site, range_for_another
 from feddg.records.record import Record
 from feddg.records.store import read_records
 from stages.common import REPORTS, start
 
-# With each one's column of groups.
-_SETS = {
-    "blood-cells": "",
-    "skin-ham10000": "patient",
-    "traffic-signs": "sign",
-    "retinopathy": "patient",
-    "cracks": "photo",
-}
 _EXPERIMENT, _METRIC = "frozen_dinov2", "balanced_accuracy"
 
 
 def new_site(folder: Path) -> None:
     """Write each site's score and range, their coverage and their median width to reports/new_site.json."""
     runs = {"pacs": [run for run in read_records(REPORTS / "cpu/records") if run.experiment == _EXPERIMENT]}
-    for name, groups in _SETS.items():
+    for name, groups in GROUP_COLUMNS.items():
         with scratch_folder() as out:
             records = feddg.run(
                 folder / name / "labels.csv",

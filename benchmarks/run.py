@@ -14,6 +14,7 @@ from benchmarks.federation import flower_round
 from benchmarks.measure import Figures
 from benchmarks.parts import compare_parts
 from benchmarks.rounds import compare_convolutions, compare_rounds
+from benchmarks.suite import suite
 from feddg.compute.device import Device, select_device
 from feddg.core.files import read_json, scratch_folder, work_directory, write_json
 from feddg.settings.params import lookup
@@ -33,11 +34,14 @@ _SCALING = {
     "sites": many_sites,
     "grid": scaling.grid_workers,
 }
-_NAMES = dict.fromkeys([*_COMPARISONS, *_SCALING])
+_TIMED = dict.fromkeys([*_COMPARISONS, *_SCALING])
+_NAMES = _TIMED | {"suite": None}
 
 
 def run(
-    names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(_NAMES)}. By default all.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(_NAMES)}. By default all but suite.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Of each side of a comparison.")] = 3,
     per_class: Annotated[int, typer.Option(min=5, help="PACS images of each class at each client, in a round.")] = 16,
 ) -> None:
@@ -46,7 +50,10 @@ def run(
         lookup(_NAMES, name, "benchmark")
     best = select_device()
     devices = list(dict.fromkeys([best, select_device("fp32")]))
-    for name in names or _NAMES:
+    for name in names or _TIMED:
+        if name == "suite":
+            suite()
+            continue
         # On the work directory's disk, since the system's may be memory.
         with scratch_folder(work_directory()) as scratch:
             if name in _SCALING:

@@ -1,9 +1,11 @@
 """`feddg adapt`: a new bundle for one site. It needs nothing from the sites that trained the old one."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from feddg.bundle.adaptation import is_fine_tuned, with_labels, without_labels
 from feddg.bundle.description import Adaptation
@@ -20,6 +22,8 @@ from feddg.settings.params import Layer
 # More would cost memory, and change little. With labels the classes share these evenly.
 MOST_IMAGES = 1000
 _LEAST_UNLABELLED = 20
+# By so much, rounded shares may miss a sum of 1.
+_ROUNDING = 0.02
 
 
 def adapt(
@@ -30,14 +34,18 @@ def adapt(
     labelled: bool | None = None,
     columns: ColumnNames = None,
     skip_unreadable: bool = False,
+    shares: Mapping[str, float] | None = None,
 ) -> list[str]:
     """Adapt `model` to the images in `site`, write it to the new folder `out`, and return sentences on what was done.
 
-    The images' labels are used if any is one of the model's classes, unless `labelled` says otherwise.
+    The images' labels are used if any is one of the model's classes, unless `labelled` says otherwise. Without
+    labels, `shares` may give each class's share of the images. Those that it does not name divide the rest evenly.
     """
     site, out = Path(site), Path(out)
     check_new_folder(out)
     loaded, random = Loaded(find_bundle(model)), generator("adapt")
+    loaded.check_classes(shares or {})
+    known = class_shares(shares, loaded.classes) if shares else None
     with (
         scratch_folder() as scratch,
         open_site(site, loaded.classes, labelled, columns, work_directory(scratch)) as opened,
@@ -54,7 +62,9 @@ def adapt(
     labels = Counter(label for batch in batches for label in batch.labels.tolist())
     # A file's name may be a patient's, and the card is shared.
     count, remarks, name = labels.total(), [], site.name if site.is_dir() else "the new site"
-    if labels and -1 not in labels:
+    if is_labelled := bool(labels) and -1 not in labels:
+        if shares:
+            raise FedDGError(f"shares stand in for labels, and {site} has labels: leave them out, or give --unlabelled")
         turn = has_no_upright(loaded.description.training.settings.get("options", {}))
         how = f"With {count:,} labelled images of {name}, {with_labels(loaded.model, batches, random, turn=turn)}."
         if absent := [name for number, name in enumerate(loaded.classes) if number not in labels]:
@@ -62,10 +72,16 @@ def adapt(
     elif count < _LEAST_UNLABELLED:
         raise FedDGError(f"adapting without labels needs {_LEAST_UNLABELLED} images or more, and {site} has {count}")
     else:
-        done = without_labels(loaded.model, batches, loaded.contents.familiar.get("features.mean"))
+        part = without_labels(loaded.model, batches, known)
+        done = f"{part:.0%} of the site's offset was taken off its scores" if part else "its scores stay as they were"
         how = f"With {count:,} unlabelled images of {name}, {done}."
-        remarks.append("Where the site's mix of classes is another, that can do harm: check it with `feddg evaluate`.")
-    note, same = Adaptation(how=how, remarks=remarks, images=count), not is_fine_tuned(loaded.model)
+        if known is None and part < 1:
+            remarks.append(
+                "Without labels, an offset is hard to tell from another mix of classes"
+                f"{'' if part else ', and these images may be mostly of one class'}. "
+                "Known shares (--share) gain more, and five labelled images of each class gain most."
+            )
+    note, same = Adaptation(how=how, remarks=remarks, images=count), not (is_labelled and is_fine_tuned(loaded.model))
     write_adapted(
         loaded.folder,
         out,
@@ -76,6 +92,16 @@ def adapt(
         scales=loaded.read_scales,
     )
     return [how, *remarks]
+
+
+def class_shares(given: Mapping[str, float], classes: Sequence[str]) -> np.ndarray:
+    """Return every class's share. If any that is given is above 1, they are all percentages."""
+    whole = 100 if max(given.values()) > 1 else 1
+    rest, others = 1 - sum(given.values()) / whole, len(classes) - len(given)
+    if not all(share >= 0 for share in given.values()) or rest < -_ROUNDING or (not others and rest > _ROUNDING):
+        total = sum(given.values())
+        raise FedDGError(f"the classes' shares must be 0 or more and add up to {whole}, and these make {total:g}")
+    return np.array([given[name] / whole if name in given else max(rest, 0) / others for name in classes])
 
 
 def has_no_upright(options: Mapping[str, Layer]) -> bool:

@@ -1,45 +1,49 @@
 """Changes a trained model for one new site, from that site's images alone."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
+from feddg.bundle.offset import site_offset
 from feddg.data.batches import Batch
 from feddg.data.shifts import zoomed
 from feddg.errors import FedDGError
 from feddg.models.base import Backbone
+from feddg.models.ensemble import Ensemble
 
-# A site's own mix of classes also moves its statistics, so they replace only this share of the old.
-_RENEWED = 0.5
 _STEPS, _BATCH, _RATE = 40, 25, 0.005
 # The old scores' size against the labels', and the penalty against the features' variance.
-_TRUST, _PENALTY = 0.6, 1.0
+_TRUST, _PENALTY = 0.8, 1.0
 # From least-squares scores to logits.
 _SCALE = 8
 
 
+class Member(NamedTuple):
+    """A linear head, and its features of the site's images."""
+
+    head: nn.Linear
+    features: Tensor
+
+
 def is_fine_tuned(model: Backbone) -> bool:
-    """Return whether adapting takes gradient steps, as for a CNN. Other models get a new head, in closed form."""
-    return bool(_batch_norms(model)) and not model.regions
+    """Return whether labels adapt it by gradient steps, as for a CNN. Other models get new heads, in closed form."""
+    has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    return has_batch_norm and not model.regions and not model.reads_encoder
 
 
-def without_labels(model: Backbone, batches: Sequence[Batch], trained_mean: Tensor | None) -> str:
-    """Adapt the model, and return what was done. `trained_mean` is the mean of its unit-length training features."""
-    if is_fine_tuned(model):
-        _renew_statistics(model, batches)
-        return "its BatchNorm statistics were moved halfway to the site's"
-    head, features = _linear_head(model), _features(model, batches)
-    weight, bias = _read(head)
-    mean = features.mean(dim=0)
-    if trained_mean is None:
-        _write(head, weight, -weight @ mean, mean)
-        return "its scores were centred, as if the site's classes were even, since it holds no mean of its own images"
-    _write(head, weight, bias - weight @ (mean - trained_mean.to(mean) * features.norm(dim=1).mean()), mean)
-    return "the site's features were centred on the training images', as if both had the same mix of classes"
+@torch.no_grad()
+def without_labels(model: Backbone, batches: Sequence[Batch], shares: np.ndarray | None = None) -> float:
+    """Take the site's offset off the model's logits, as far as that is safe, and return the part that was taken."""
+    members, logits = _members(model, batches)
+    offset = site_offset(logits.numpy(), shares)
+    for head, features in members:
+        weight, bias = _read(head)
+        _write(head, weight, bias - offset.part * torch.from_numpy(offset.logits), features.mean(dim=0))
+    return offset.part
 
 
 def with_labels(model: Backbone, batches: Sequence[Batch], random: np.random.Generator, *, turn: bool = False) -> str:
@@ -50,9 +54,10 @@ def with_labels(model: Backbone, batches: Sequence[Batch], random: np.random.Gen
     if is_fine_tuned(model):
         _fine_tune(model, torch.cat([batch.images for batch in batches]), labels, random, turn)
         return f"it was fine-tuned for {_STEPS} steps"
-    head, features = _linear_head(model), _features(model, batches)
-    _write(head, *refitted(_read(head)[0], features, labels.cpu()), features.mean(dim=0))
-    return "its head was refitted, starting from the old one"
+    members, _ = _members(model, batches)
+    for head, features in members:
+        _write(head, *refitted(_read(head)[0], features, labels.cpu()), features.mean(dim=0))
+    return f"{'its head was' if len(members) == 1 else 'both of its heads were'} refitted, from the old weights"
 
 
 def refitted(weight: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,26 +75,6 @@ def refitted(weight: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, 
     return _SCALE * weight, _SCALE * (frequencies - weight @ mean)
 
 
-def _batch_norms(model: Backbone) -> list[Any]:
-    return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
-
-
-@torch.no_grad()
-def _renew_statistics(model: Backbone, batches: Sequence[Batch]) -> None:
-    layers = _batch_norms(model)
-    old = [(layer.running_mean.clone(), layer.running_var.clone(), layer.momentum) for layer in layers]
-    for layer in layers:
-        layer.reset_running_stats()
-        layer.train().momentum = None
-    # One image has no variance in a map of one position.
-    for batch in (batch for batch in batches if len(batch.labels) > 1):
-        model(batch)
-    for layer, (mean, variance, momentum) in zip(layers, old, strict=True):
-        layer.running_mean.lerp_(mean, 1 - _RENEWED)
-        layer.running_var.lerp_(variance, 1 - _RENEWED)
-        layer.eval().momentum = momentum
-
-
 def _fine_tune(model: Backbone, images: Tensor, labels: Tensor, random: np.random.Generator, turn: bool) -> None:
     """Classes are drawn alike. Those without images stay out of the loss, so that it does not unlearn them."""
     present, numbers, counts = labels.unique(return_inverse=True, return_counts=True)
@@ -99,7 +84,7 @@ def _fine_tune(model: Backbone, images: Tensor, labels: Tensor, random: np.rando
     model.train()
     for _ in range(_STEPS):
         rows = np.arange(len(labels)) if len(labels) <= _BATCH else random.choice(len(labels), _BATCH, p=chances)
-        shown = zoomed(images[rows].contiguous(), random, turn).contiguous(memory_format=torch.channels_last)
+        shown = zoomed(images[rows].contiguous(), random, turn, turn).contiguous(memory_format=torch.channels_last)
         optimizer.zero_grad()
         loss = cross_entropy(model(Batch(shown, labels[rows]))[:, present], numbers[rows])
         loss.backward()
@@ -109,16 +94,20 @@ def _fine_tune(model: Backbone, images: Tensor, labels: Tensor, random: np.rando
         raise FedDGError("fine-tuning on these images diverged")
 
 
-def _linear_head(model: Backbone) -> nn.Linear:
+@torch.no_grad()
+def _members(model: Backbone, batches: Sequence[Batch]) -> tuple[list[Member], Tensor]:
+    """Return the heads whose mean gives the model's logits, and those logits."""
     head = getattr(model, "head", None)
     if type(head) is not nn.Linear or set(model.regions) - {"image"}:
-        raise FedDGError("only a CNN, or a model with one linear head on its features, can be adapted")
-    return head
-
-
-@torch.no_grad()
-def _features(model: Backbone, batches: Sequence[Batch]) -> Tensor:
-    return torch.cat([model.pool(model.forward_features(batch)) for batch in batches]).cpu().double()
+        raise FedDGError("only a model that ends in a linear head on one feature vector can be adapted")
+    logits, vectors = [], []
+    for batch in batches:
+        logits.append(model.forward_head(features := model.forward_features(batch)))
+        vectors.append(features if isinstance(model, Ensemble) else model.pool(features))
+    features = torch.cat(vectors).cpu().double()
+    heads = [model.probe, head] if isinstance(model, Ensemble) else [head]
+    members = map(Member, heads, features.split([each.in_features for each in heads], dim=1))
+    return list(members), torch.cat(logits).cpu().double()
 
 
 def _read(head: nn.Linear) -> tuple[Tensor, Tensor]:

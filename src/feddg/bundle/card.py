@@ -25,7 +25,8 @@ def model_card(description: Description, facts: Facts, estimates: Sequence[Recor
     ]
     if choice := facts.choice:
         tried = ", ".join(f"{trial.experiment} {trial.score:.1f}" for trial in choice.tried)
-        made.insert(0, f"Model: {choice.chosen}, chosen for {choice.rule} ({tried})")
+        made.insert(0, f"Model: {choice.chosen}, by {choice.rule}" + (f" ({tried})" if tried else ""))
+    made += [f"{each.what}: {each.value}, as {each.why}" for each in facts.decisions]
     if privacy := facts.privacy:
         guarantee = f"ε = {privacy.epsilon:.3g} and δ = {privacy.delta:g} for each {privacy.unit}"
         return _card(description, [f"It was trained with differential privacy, at {guarantee}.", _OUTSIDE], made, [])

@@ -13,6 +13,7 @@ from feddg.errors import FedDGError
 from feddg.figures.saliency import evidence, grad_cam
 from feddg.figures.tiles import draw_figures, make_sheet, overlays
 from feddg.models.base import Backbone
+from feddg.models.ensemble import Ensemble
 from feddg.pretrained.cache import image_key
 
 _IN_A_ROW = 4
@@ -42,7 +43,8 @@ def evidence_maps(loaded: Loaded, squares: np.ndarray) -> tuple[Tensor, Tensor]:
 def _evidence(model: Backbone, encoder: nn.Module | None, images: Tensor) -> tuple[Tensor, Tensor]:
     batch, found = Batch(images, torch.zeros(len(images), dtype=torch.int64, device=images.device)), None
     if encoder:
-        found = evidence(encoder, lambda: model(replace(batch, parts=encoder(images))))
+        members = nn.ModuleList([encoder, model] if isinstance(model, Ensemble) else [encoder])
+        found = evidence(members, lambda: model(replace(batch, parts=encoder(images))))
     elif "grid" not in model.traits:
         found = evidence(model, lambda: model(batch))
     elif (maps := grad_cam(model, batch)) is not None:

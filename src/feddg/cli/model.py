@@ -191,6 +191,10 @@ def adapt(
     new_site: Annotated[Path, Argument(help="A folder of images, one of <class>/<image>, or a label file.")],
     out: Annotated[Path | None, Option(help="A new folder. By default MODEL's name with -adapted after it.")] = None,
     labelled: Labelled = None,
+    share: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS=SHARE", help="A class's known share of unlabelled images. The others divide the rest."),
+    ] = None,
     path_column: PathColumn = None,
     label_column: LabelColumn = None,
     skip_unreadable: Skip = False,
@@ -201,11 +205,25 @@ def adapt(
 
     out = out or Path(f"{model.resolve()}-adapted")
     columns = named_columns(path_column, label_column=label_column)
+    shares = _shares(share or [])
     for sentence in adapt_model(
-        model, new_site, out, labelled=labelled, columns=columns, skip_unreadable=skip_unreadable
+        model, new_site, out, labelled=labelled, columns=columns, skip_unreadable=skip_unreadable, shares=shares
     ):
         typer.echo(sentence)
     typer.echo(f"Model: {out}")
+
+
+def _shares(given: list[str]) -> dict[str, float]:
+    shares = {}
+    for name, _, number in (each.rpartition("=") for each in given):
+        try:
+            share = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+        except ValueError:
+            share = None
+        if share is None or not name or name in shares:
+            raise FedDGError("give each --share once, as a class and its share, such as --share normal=0.9")
+        shares[name] = share
+    return shares
 
 
 COMMANDS = (predict, evaluate, explain, export, adapt, calibrate)

@@ -40,6 +40,9 @@ class Item:
     also_at: str | None = None
     # Its value in each column to score by.
     subgroups: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # In pixels, before it is resized. 0 where that was not recorded.
+    width: int = 0
+    height: int = 0
 
 
 class Store(NamedTuple):

@@ -1,7 +1,7 @@
 """Decodes every listed image once, into a manifest and pixel stores."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -70,6 +70,14 @@ def ingest(
     return Dataset(folder)
 
 
+def add_stores(dataset: Dataset, listing: Listing, stores: Iterable[Store]) -> None:
+    """Decode the data set's images once more, into further pixel stores."""
+    kept = {(item.domain, item.path) for item in dataset.items}
+    listing = replace(listing, images=[found for found in listing.images if (found.domain, found.path) in kept])
+    images = read_images(in_manifest_order(listing), scales=None if dataset.scales is None else (), notes=Notes())
+    deque(_stored(images, stores, dataset.folder), maxlen=0)
+
+
 def _stores(sizes: Iterable[Size]) -> set[Store]:
     stores: set[Store] = set()
     for size in sizes:
@@ -98,6 +106,8 @@ def manifest_items(images: Iterable[tuple[Found, Image.Image]], built_in: bool) 
                 found.group,
                 found.side,
                 subgroups=found.subgroups,
+                width=image.width,
+                height=image.height,
             )
         )
     return items if built_in else mark_copies(items, fingerprints), fingerprints

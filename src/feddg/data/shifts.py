@@ -7,27 +7,29 @@ from torch.nn import functional
 
 from feddg.compute.device import upload
 
-_ZOOM = 1.4
+_ZOOM, _GAIN = 1.4, 1.2
 # The widest blur's deviation, as a share of the side.
 _BLUR = 0.02
 
 
-def shifted(images: Tensor, random: np.random.Generator, *, turn: bool = False) -> Tensor:
+def shifted(
+    images: Tensor, random: np.random.Generator, *, turn: bool = False, mirror: bool = False, stain: bool = True
+) -> Tensor:
     """Return float32 images [B, 3, S, S] in [0, 1] as another site might have made them.
 
-    `turn` also rotates and mirrors them, which suits images that have no upright, as under a microscope.
+    `turn` suits images that have no upright, as under a microscope. Without `stain` they keep their hue.
     """
-    images = stained(blurred(zoomed(images.contiguous(), random, turn), random), random)
-    return images.contiguous(memory_format=torch.channels_last)
+    images = blurred(zoomed(images.contiguous(), random, turn, mirror), random)
+    return (stained if stain else relit)(images, random).contiguous(memory_format=torch.channels_last)
 
 
-def zoomed(images: Tensor, random: np.random.Generator, turn: bool) -> Tensor:
+def zoomed(images: Tensor, random: np.random.Generator, turn: bool, mirror: bool) -> Tensor:
     """Scale and move each image, and fill the edges with its reflection."""
     count = len(images)
     scale, angle = _ZOOM ** random.uniform(-1, 1, count), random.uniform(0, 2 * np.pi if turn else 0, count)
-    mirror = random.choice([-1, 1], count) if turn else 1
+    sign = random.choice([-1, 1], count) if mirror else 1
     cosine, sine, (across, down) = scale * np.cos(angle), scale * np.sin(angle), random.uniform(-0.12, 0.12, (2, count))
-    rows = np.array([[cosine * mirror, -sine, across], [sine * mirror, cosine, down]])
+    rows = np.array([[cosine * sign, -sine, across], [sine * sign, cosine, down]])
     affine = upload(rows, images.device, images.dtype).permute(2, 0, 1)
     grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
@@ -42,6 +44,12 @@ def blurred(images: Tensor, random: np.random.Generator) -> Tensor:
     kernels[kernels < 1e-6] = 0
     along = upload(kernels / kernels.sum(axis=2, keepdims=True), images.device, images.dtype)[:, None]
     return along @ images @ along.mT
+
+
+def relit(images: Tensor, random: np.random.Generator) -> Tensor:
+    """Make each image a little brighter or darker."""
+    gains = _GAIN ** random.uniform(-1, 1, (len(images), 1, 1, 1))
+    return (images * upload(gains, images.device, images.dtype)).clamp(0, 1)
 
 
 def stained(images: Tensor, random: np.random.Generator) -> Tensor:

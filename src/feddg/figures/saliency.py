@@ -12,6 +12,7 @@ from torch.nn.functional import avg_pool2d, interpolate
 
 from feddg.data.batches import Batch
 from feddg.models.base import Backbone
+from feddg.models.ensemble import Ensemble
 from feddg.models.inference import evaluating
 
 
@@ -67,7 +68,7 @@ def _quantile(grid: Tensor, share: float) -> Tensor:
 
 @contextmanager
 def _tapping(network: nn.Module) -> Iterator[list[tuple[Any, Tensor]]]:
-    """Gathers a ViT's tokens before and after each block, and any other model's last features."""
+    """Gathers a ViT's tokens before and after each block, an ensemble's blocks, and other models' last features."""
     tapped: list[tuple[Any, Tensor]] = []
     places: list[tuple[Any, Any, str]] = []
 
@@ -78,6 +79,8 @@ def _tapping(network: nn.Module) -> Iterator[list[tuple[Any, Tensor]]]:
     for body in network.modules():
         if isinstance(body, VisionTransformer):
             places += [(body, layer, "forward") for layer in (body.norm_pre, *body.blocks)]
+        elif isinstance(body, Ensemble):
+            places.append((body, body, "block"))
         elif hasattr(body, "pretrained_cfg"):
             places.append((body, body, "forward_features"))
     for body, layer, name in places:

@@ -103,7 +103,7 @@ class Agreement(Options):
             )
         else:
             layers = family_layers(read_params(), nested(self.settings), "")
-        candidates = [Candidate.of(name, own) for name, own in layers.items()]
+        candidates = [(Candidate.family if self.chooses else Candidate.of)(name, own) for name, own in layers.items()]
         for candidate in candidates:
             self._check(candidate.settings)
         return candidates
@@ -175,6 +175,7 @@ class Agreement(Options):
             "whether the study chooses among families": self.chooses,
             **dotted(first.settings.model_dump(mode="json"), "the setting "),
             **{f"the hash of the settings of {each.name}": each.settings.hash() for each in later},
+            "the settings that the default's rules decide": [",".join(sorted(each.open)) for each in candidates],
             "whether uneven classes may change select_by": first.may_balance,
             "the hash of feddg's code": digest(code)[:16],
             **{

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, NonNegativeInt
 
 from feddg.data.images.bit_depth import Scale
+from feddg.data.shapes import Shapes
 from feddg.flower.overview.profile import Profile
 from feddg.methods.message import Strict
 from feddg.privacy.disclosure import Sums
+from feddg.study.rules import Decided
 
 # Keys of a message's metadata: the server's envelope, and why a site will not or cannot answer.
 ENVELOPE, REFUSED = "envelope", "refused"
@@ -32,6 +34,8 @@ class Model(Strict):
     balanced: bool
     # Its place among the families that the study chooses from.
     family: NonNegativeInt = 0
+    # What the default's rules gave it.
+    decided: Decided = Decided()
 
 
 class Score(Strict):
@@ -124,6 +128,7 @@ class Greeting(Offer):
     scales: list[Scale] = []
     # A site may keep the rest to itself.
     images: _Count = 0
+    shapes: Shapes = Shapes()
     skipped: _Count = 0
     warnings: _Count = 0
     # Whether it holds back a class that has too few images.

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from feddg.bundle.inputs import Inputs
 from feddg.bundle.statistics import site_sums
@@ -36,14 +37,21 @@ class Family:
         self.candidate, self.settings, self.dataset = candidate, candidate.settings, dataset
         self._sites, self._split = sites, make_split(dataset, self.settings.split)
         self.device = select_device(self.settings.precision)
-        self.inputs = Inputs(dataset, self.settings, self.device, work, lazy=lazy)
-        self._work = work
+        self._work, self._lazy = work, lazy
+        self._inputs: dict[object, Inputs] = {}
+        self.inputs = self.inputs_for(self.settings)
         self._models: dict[tuple[Model, bool], tuple[Backbone, Roles]] = {}
 
     @cached_property
     def parts_width(self) -> int:
         # One image tells it, so a family that the budget never reaches costs next to nothing.
         return Inputs(self.dataset, self.settings, self.device, self._work, lazy=True).parts_width
+
+    def inputs_for(self, settings: Settings) -> Inputs:
+        """Return the inputs of a model. The default's rules may pad its images, or add views."""
+        if (key := (settings.keep_aspect, settings.frozen)) not in self._inputs:
+            self._inputs[key] = Inputs(self.dataset, settings, self.device, self._work, lazy=self._lazy)
+        return self._inputs[key]
 
     def guard(self, spending: Spending, run: str = "", model: Model = PLAIN) -> Guard:
         """Return a guard with the policy as it is now, so that an owner's change holds from the next message on."""
@@ -92,8 +100,8 @@ class Family:
 
     def setup(self, sides: Sides, which: Model = PLAIN, *, pretrained: bool = True) -> ClientSetup:
         """Return the client that trains and validates on these rows. The last model is kept for the next message."""
-        name, settings, inputs = self.dataset.name, self.settings_for(which), self.inputs
-        classes, seed = len(self.dataset.classes), which.seed
+        name, settings = self.dataset.name, self.settings_for(which)
+        classes, seed, inputs = len(self.dataset.classes), which.seed, self.inputs_for(settings)
         if not (kept := self._models.get((which, True)) or self._models.get((which, pretrained))):
             model = initial_model(settings, classes, self.parts_width, seed, pretrained=pretrained)
             kept = model.to(self.device.where), Roles(model, freeze_batch_norm=settings.freeze_batch_norm)
@@ -115,13 +123,16 @@ class Family:
         if is_filtered(setup) or self.settings.privacy.private:
             raise Refusal("these sums would go past its noise, or a method's filter")
         setup.model.load_state_dict(setup.roles.with_frozen(message.get(WEIGHTS)))
-        (reply := Message()).put_terms(
-            FAMILIARITY, site_sums(setup.model, self.inputs, sides, self.settings, self._sites)
-        )
+        settings = cast(Settings, setup.training)
+        sums = site_sums(setup.model, self.inputs_for(settings), sides, settings, self._sites)
+        (reply := Message()).put_terms(FAMILIARITY, sums)
         return reply
 
     def settings_for(self, model: Model) -> Settings:
         if model.balanced and not self.candidate.may_balance:
             raise Refusal("its own study does not let the classes' counts change select_by")
-        settings = self.candidate.balanced.settings if model.balanced else self.settings
+        is_closed = any(value is not None and field not in self.candidate.open for field, value in model.decided)
+        if is_closed or (model.decided.rounds or 0) > self.settings.rounds:
+            raise Refusal("its own study does not leave that setting to the default's rules")
+        settings = (self.candidate.balanced if model.balanced else self.candidate).decided(model.decided)
         return for_one_client(settings, alone=True) if model.alone else settings

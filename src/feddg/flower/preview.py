@@ -37,6 +37,7 @@ _SHOWS = {
     "counts": "its numbers of images, and its losses",
     "moments": _FEATURES,
     "statistics": _FEATURES,
+    "survey": "each class's mean colour, and how its images' mean layout on a grid of 4 x 4 changes when they turn",
 }
 
 
@@ -169,6 +170,9 @@ def _outside_the_rounds(site: Site, policy: Policy) -> list[str]:
         rows = site.families[0].sides(policy)["train"]
         counts = Counter(site.dataset.items[row].label for row in rows)
         lines += [f"  Images to train on: {', '.join(f'{label} {count:,}' for label, count in sorted(counts.items()))}"]
+    if site.tells_counts(policy) and site.agreement.chooses:
+        shapes = site.shapes(policy)
+        lines += [f"  Their mean side, {shapes.side:.0f} px, and their aspects' spread, {shapes.aspect_factor:.2f}"]
     if profile := site.profile(policy):
         lines += [f"Now that you have seen it, it also sends this {PROFILE!r} of its images:", f"  {profile}"]
         mark_seen(site.folder, profile)

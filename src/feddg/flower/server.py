@@ -14,6 +14,7 @@ from feddg.core.files import digest, keep_private, write_file
 from feddg.core.progress import say
 from feddg.core.text import counted
 from feddg.data.images.decode import DECODING
+from feddg.data.shapes import Shapes
 from feddg.errors import FedDGError
 from feddg.federation.checkpoint import Checkpoint
 from feddg.federation.client import SUMMARY
@@ -39,6 +40,7 @@ from feddg.settings.resolve import Settings
 from feddg.study.cost import Load, minutes_of_loads
 from feddg.study.fit import Fitter, data_facts, settings_key
 from feddg.study.output import check_output, publish
+from feddg.study.rules import Decided
 from feddg.study.run_store import RunStore
 from feddg.study.sites import Request, Sites
 
@@ -100,6 +102,9 @@ class RemoteSites(Sites):
         counts = [self._offer(site, settings).classes for site in sources]
         return [sum(each) for each in zip(*counts, strict=True)] if all(counts) else None
 
+    def shapes(self, sources: Sequence[str]) -> Shapes:
+        return sum((self.greetings[site].shapes for site in sources), Shapes())
+
     def can_validate(self, sources: Sequence[str], settings: Settings) -> bool:
         return any(self._offer(site, settings).validation != 0 for site in sources)
 
@@ -140,7 +145,9 @@ class RemoteSites(Sites):
         """Return what tells a site which of its own settings the request means."""
         family, settings = self._family(request.experiment), request.settings
         is_balanced = settings.select_by != self._candidates[family].settings.select_by
-        return Model(seed=request.seed, alone=settings.clients.alone, balanced=is_balanced, family=family)
+        decided = Decided.in_settings(settings, self._candidates[family].open)
+        alone = settings.clients.alone
+        return Model(seed=request.seed, alone=alone, balanced=is_balanced, family=family, decided=decided)
 
     def data(self) -> DataFacts:
         greetings = self.greetings.items()

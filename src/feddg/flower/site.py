@@ -17,6 +17,7 @@ from feddg.data.dataset import Dataset
 from feddg.data.ingest import ingest
 from feddg.data.listing.columns import ColumnNames, columns_of
 from feddg.data.listing.files import Listing
+from feddg.data.shapes import Shapes
 from feddg.data.sources import Opened, open_data
 from feddg.errors import Diverged, FedDGError
 from feddg.federation.client import ClientSetup
@@ -55,6 +56,7 @@ from feddg.privacy.guard import Guard, Outcome
 from feddg.privacy.policy import Policy, read_policy
 from feddg.privacy.secure_sum_server import is_opening
 from feddg.privacy.spending import IMAGES, Spending, site_name
+from feddg.study.rules import Decided
 
 
 def trusted_agreement(folder: Path, allowed: Collection[str]) -> Agreement:
@@ -94,8 +96,10 @@ def ingest_site(
     folder: Path, listing: Listing, allowed: Collection[str] = (), *, skip_unreadable: bool = False, trains: bool = True
 ) -> None:
     """Decode the site's images into its folder. Training needs their files no longer."""
-    name, every = site_name(folder), [each.settings for each in trusted_agreement(folder, allowed).candidates()]
+    name, candidates = site_name(folder), trusted_agreement(folder, allowed).candidates()
     listing = replace(listing, images=[replace(found, domain=name) for found in listing.images])
+    # The other sites' images may call for padding.
+    every = [each.decided(Decided(keep_aspect=pads)) for each in candidates for pads in (False, True)]
     sizes, private = set().union(*map(image_sizes, every if trains else ())), every[0].privacy.private
     dataset = ingest(name, listing, sizes, folder / IMAGES, skip_unreadable=skip_unreadable, private=private)
     if trains and not private:
@@ -180,6 +184,11 @@ class Site:
             return None
         withheld = set().union(*(family.withheld(policy) for family in self.families))
         return profile_of(self.dataset, withheld, policy.least_class_images)
+
+    def shapes(self, policy: Policy) -> Shapes:
+        """Return the summed sizes of its images, without the classes that are held back."""
+        withheld = set().union(*(family.withheld(policy) for family in self.families))
+        return Shapes.of_site([item for item in self.dataset.items if item.label not in withheld])
 
     def sends_subgroups(self, policy: Policy) -> bool:
         return bool(self.agreement.subgroups) and self.may_be_left_out and policy.allows(SUBGROUPS)

@@ -25,28 +25,30 @@ class Counted(Conversation):
 
 
 class Remembering:
-    """A `Post` that keeps each site's last reply of the kind that recurs, such as the sums of its features."""
+    """A `Post` that keeps a site's last reply in each exchange that recurs, such as the sums of its features."""
 
     def __init__(self, post: Post) -> None:
         self._post = post
-        self._held: dict[str, bytes] = {}
-        self._may_recur: dict[str, bool] = {}
+        # By site and exchange.
+        self._held: dict[tuple[str, str], bytes] = {}
+        # The exchange that each site is at, if its reply may recur.
+        self._asked: dict[str, str | None] = {}
 
     def send(self, site: str, message: Message) -> str | None:
-        # What follows from a model's weights differs in every fit.
-        exchange = kind_of(message.meta.get("exchange", TRAIN))
-        self._may_recur[site] = exchange not in (TRAIN, VALIDATE, FAMILIARITY)
-        if self._may_recur[site] and site in self._held:
-            message = Message(message.tensors, message.meta | {HELD: _hash(self._held[site])})
+        # What follows from a model's trained weights differs in every fit.
+        exchange = message.meta.get("exchange", TRAIN)
+        self._asked[site] = None if kind_of(exchange) in (TRAIN, VALIDATE, FAMILIARITY) else exchange
+        if held := self._held.get((site, exchange)):
+            message = Message(message.tensors, message.meta | {HELD: _hash(held)})
         return self._post.send(site, message)
 
     def poll(self, site: str, ticket: str) -> Message | None:
-        if (reply := self._post.poll(site, ticket)) is None or not self._may_recur[site]:
+        if (reply := self._post.poll(site, ticket)) is None or not (exchange := self._asked[site]):
             return reply
-        if HELD in reply.meta and site in self._held:
-            return Message(load(self._held[site]), {key: value for key, value in reply.meta.items() if key != HELD})
+        if HELD in reply.meta and (held := self._held.get((site, exchange))):
+            return Message(load(held), {key: value for key, value in reply.meta.items() if key != HELD})
         if reply.tensors:
-            self._held[site] = tensor_bytes(reply.tensors)
+            self._held[site, exchange] = tensor_bytes(reply.tensors)
         return reply
 
 

@@ -41,6 +41,7 @@ METHODS = Registry(
         ),
         "mirror": Entry("feddg.methods.augmenting.mirror:Mirror", "Add each image's mirror image to its batch"),
         "shift": Entry("feddg.methods.augmenting.shift:Shift", "Vary scale, sharpness, stain and light"),
+        "survey": Entry("feddg.methods.augmenting.survey:Survey", "Find which shifts keep the label, and use those"),
         "jigen": Entry("feddg.methods.centralized.jigen:JiGen", "Also solve jigsaw puzzles", version=2),
         "eisnet": Entry(
             "feddg.methods.centralized.eisnet:EISNet", "JiGen, and a triplet loss against a queue", version=2
@@ -78,6 +79,9 @@ METHODS = Registry(
         ),
         "ridge_fedavg": Entry(
             "feddg.methods.closed_form.ridge:RidgeThenFedAvg", "Run FedAvg from the weighted ridge head", version=2
+        ),
+        "heads_fedavg": Entry(
+            "feddg.methods.closed_form.ensemble:HeadsThenFedAvg", "Fit an ensemble's two heads, and train its network"
         ),
         "zero_shot": Entry(
             "feddg.methods.closed_form.zero_shot:ZeroShot", "Classify by the classes' names, without training"

@@ -12,7 +12,7 @@ from feddg.core.schema import Options
 from feddg.data.batches import Batch
 from feddg.errors import FedDGError, suggestion
 from feddg.models.base import Backbone
-from feddg.pretrained.options import EncoderOptions
+from feddg.pretrained.options import WIDTH, EncoderOptions
 
 
 class ProbeOptions(Options):
@@ -56,10 +56,18 @@ class Frozen(OnCache):
 class OnEncoder(OnCache):
     description = "a head on an encoder's features"
     reads_encoder = True
+    # The name of the linear layer that reads the encoder's features.
+    encoder_head = "head"
 
     def __init__(self, options: Any, encoder: EncoderOptions) -> None:
         Backbone.__init__(self, options, 0)
         self.options, self.encoder = options, encoder
+
+    def add_encoder_head(self, width: int, classes: int) -> None:
+        self.add_module(self.encoder_head, zero_head(width, classes))
+        if inner := len(self.encoder.models) * len(self.encoder.depths):
+            # The widths of the last layers' features and of each inner one. The head's fit weighs them alike.
+            self.sections = nn.Buffer(torch.tensor([width - inner * WIDTH, *[WIDTH] * inner]))
 
     @torch.no_grad()
     def name_classes(self, classes: Sequence[str]) -> None:
@@ -70,8 +78,8 @@ class OnEncoder(OnCache):
             raise FedDGError(f"there is a description of {unknown!r}, which is no class{suggestion(unknown, classes)}")
         if self.options.names and has_text_tower(model := self.encoder.weights[0]):
             texts = [self.options.descriptions.get(name, name.replace("_", " ")) for name in classes]
-            head = text_head(model, texts) * len(self.encoder.models) ** 0.5
-            self.head.weight[:, : head.shape[1]] = head
+            head = text_head(model, texts) * (len(self.encoder.models) * (1 + len(self.encoder.depths))) ** 0.5
+            self.get_parameter(f"{self.encoder_head}.weight")[:, : head.shape[1]] = head
 
 
 def zero_head(width: int, classes: int, *, bias: bool = True) -> nn.Linear:
@@ -87,4 +95,4 @@ class Probe(OnEncoder):
 
     def __init__(self, options: Any, classes: int, *, parts_width: int, encoder: EncoderOptions, **_: Any) -> None:
         super().__init__(options, encoder)
-        self.head = zero_head(parts_width, classes)
+        self.add_encoder_head(parts_width, classes)

@@ -80,6 +80,20 @@ class ResNet18(BlockBackbone):
         return self.body.get_submodule(f"layer{number}")(features)
 
 
+class ShortResNet18(ResNet18):
+    """ResNet-18 without its last stage, which has three quarters of its weights and sees little of a small image."""
+
+    widths = (64, 128, 256, 256)
+
+    def __init__(self, options: Any, classes: int, *, parts_width: int = 0, pretrained: bool = True) -> None:
+        super().__init__(options, classes, pretrained=pretrained)
+        self.body.layer4 = nn.Identity()
+
+    @classmethod
+    def timm_model(cls, options: Any) -> str | None:
+        return None
+
+
 def levelled(images: Tensor) -> Tensor:
     mean, spread = images.mean(dim=(2, 3), keepdim=True), images.std(dim=(2, 3), keepdim=True)
     return (images - mean) / (spread + _FLOOR) * _SPREAD + _MEAN

@@ -208,9 +208,11 @@ class _Features(Cache):
         # View 0 is the image itself.
         self._suffixes = ["", *(f"-{view}-{stamps('views')[0]}" for view in range(1, options.views + 1))]
         self._stores: dict[str, list[Store]] = {}
-        kinds = {"features": [], "tokens": [options.last_blocks]} if options.last_blocks else {"features": []}
+        kinds: list[tuple[str, list[float]]] = [("features", []), *(("depth", [depth]) for depth in options.depths)]
+        if options.last_blocks:
+            kinds.append(("tokens", [options.last_blocks]))
         for model in options.weights:
-            for kind, more in kinds.items():
+            for kind, more in kinds:
                 keys = [digest(weights_digest(model), device.precision, stamp, *more) for stamp in stamps("features")]
                 self._stores.setdefault(model, []).append(Store([cache_folder() / f"{kind}-{k[:16]}" for k in keys]))
         slots = [(store, suffix) for own in self._stores.values() for store in own for suffix in self._suffixes]
@@ -220,7 +222,7 @@ class _Features(Cache):
         def values(store: Store) -> Tensor:
             return torch.from_numpy(np.array([[store[key + end]["values"] for end in self._suffixes] for key in keys]))
 
-        return assemble([list(map(values, self._stores[model])) for model in self._options.weights])
+        return assemble([list(map(values, self._stores[model])) for model in self._options.weights], self._options)
 
     @torch.inference_mode()
     def _add(self, pixels: np.ndarray) -> None:
@@ -233,8 +235,10 @@ class _Features(Cache):
                 tower = self._network(model, partial(open_tower, model, last_blocks, device))
                 images = torch.cat([self._view(named[name], view) for name in new])
                 with device.autocast():
-                    feature, *tokens = tower.encode(images, last_blocks)
-                for store, values in zip(stores, [feature, *(each.half() for each in tokens)], strict=True):
+                    feature, *more = tower.encode(images, self._options)
+                # Tokens are large.
+                more = [each.half() for each in more] if last_blocks else more
+                for store, values in zip(stores, [feature, *more], strict=True):
                     rows = zip(new, values.cpu().numpy(), strict=True)
                     store.unsaved |= {name: {"values": row} for name, row in rows if name not in store}
 

@@ -3,7 +3,7 @@
 `images` is always float32 [B, 3, 224, 224] in [0, 1].
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from feddg.errors import FedDGError
 from feddg.pretrained.convert import create_network, timm_builds
 from feddg.pretrained.fused import fuse_for_batches, fuse_for_one_image
 from feddg.pretrained.hub import from_hub
-from feddg.pretrained.options import GRID, IMAGE_SIZE, LEVELS, WIDTH, FrozenOptions, PartsOptions
+from feddg.pretrained.options import GRID, IMAGE_SIZE, LEVELS, WIDTH, EncoderOptions, FrozenOptions, PartsOptions
 
 
 class Encoder(nn.Module):
@@ -41,9 +41,7 @@ class Encoder(nn.Module):
         if isinstance(options := self.options, PartsOptions):
             vectors = self.towers[0].regions(images, options.regions)
             return vectors[:, 0] if options.regions == "image" else torch.stack([vectors] * LEVELS, dim=1)
-        return assemble(
-            [[each[:, None] for each in tower.encode(images, options.last_blocks)] for tower in self.towers]
-        )
+        return assemble([[each[:, None] for each in tower.encode(images, options)] for tower in self.towers], options)
 
 
 class Tower(nn.Module):
@@ -65,14 +63,17 @@ class Tower(nn.Module):
     def prepared(self, images: Tensor, crop_fraction: float = 1.0) -> Tensor:
         """Return the images after timm's evaluation transform."""
         if (side := int(self.size / crop_fraction)) != IMAGE_SIZE:
-            images = _resized(images, side, self.interpolation).clamp(0, 1)
+            images = resized(images, side, self.interpolation).clamp(0, 1)
         margin = round((side - self.size) / 2)
         crop = slice(margin, margin + self.size)
         return (images[:, :, crop, crop] - self.mean) / self.deviation
 
-    def encode(self, images: Tensor, last_blocks: int = 0) -> list[Tensor]:
-        """Return the features [B, D] and, with `last_blocks`, the tokens [B, N, C] that enter those blocks."""
-        body = self.body
+    def encode(self, images: Tensor, options: EncoderOptions) -> list[Tensor]:
+        """Return the features [B, D], and then those at `depths`, or the tokens [B, N, C] that enter `last_blocks`."""
+        body, last_blocks = self.body, options.last_blocks
+        if options.depths:
+            states, maps = body.forward_intermediates(self.prepared(images))
+            return [self.pooled(states), *mean_tokens(maps, options.depths)]
         if not last_blocks:
             return [self.pooled(body.forward_features(self.prepared(images)))]
         tokens = body.blocks[:-last_blocks](body.norm_pre(body._pos_embed(body.patch_embed(self.prepared(images)))))
@@ -91,7 +92,7 @@ class Tower(nn.Module):
         class_token, grid = self._feature_map(images)
         if regions == "image":
             return torch.cat([*class_token, grid.mean(dim=(2, 3))], dim=1)[:, None]
-        return project(_resized(grid, GRID, "bilinear").flatten(2).mT)
+        return project(resized(grid, GRID, "bilinear").flatten(2).mT)
 
     def masked_images(self, image: Tensor, masks: Tensor, at_once: int) -> Tensor:
         """Return the paper's embeddings, [M, 256]: the feature of one image, black outside each mask."""
@@ -116,15 +117,30 @@ class Tower(nn.Module):
 class HubTower(Tower):
     """A model that only transformers can build."""
 
-    def encode(self, images: Tensor, last_blocks: int = 0) -> list[Tensor]:
-        if hasattr(self.body, "get_image_features"):
-            feature = self.body.get_image_features(pixel_values=self.prepared(images)).pooler_output
+    def encode(self, images: Tensor, options: EncoderOptions) -> list[Tensor]:
+        is_paired = hasattr(self.body, "get_image_features")
+        run = self.body.get_image_features if is_paired else self.body
+        output = run(pixel_values=self.prepared(images), output_hidden_states=bool(options.depths))
+        if is_paired:
+            feature = output.pooler_output
         # Not its `pooler_output`: a classifier's checkpoint has no weights for that layer.
-        elif (states := self.body(pixel_values=self.prepared(images)).last_hidden_state).ndim == 4:
+        elif (states := output.last_hidden_state).ndim == 4:
             feature = states.mean(dim=(2, 3))
         else:
             feature = torch.cat([states[:, 0], states.mean(dim=1)], dim=1)
-        return [functional.normalize(feature.float(), dim=1)]
+        # The first of the hidden states has passed no block.
+        inner = mean_tokens(output.hidden_states[1:], options.depths) if options.depths else []
+        return [functional.normalize(feature.float(), dim=1), *inner]
+
+
+def mean_tokens(states: Sequence[Tensor], depths: Sequence[float]) -> list[Tensor]:
+    """Return the mean of the layer-normalised tokens at each depth, [B, C], from every block's output.
+
+    An output is tokens [B, N, C] or a map [B, C, h, w].
+    """
+    chosen = [states[max(round(depth * len(states)), 1) - 1].float() for depth in depths]
+    tokens = [each.flatten(2).mT if each.ndim == 4 else each for each in chosen]
+    return [functional.layer_norm(each, each.shape[2:]).mean(dim=1) for each in tokens]
 
 
 def open_tower(name: str, last_blocks: int = 0, device: Device | None = None) -> Tower:
@@ -152,12 +168,14 @@ def parts_tower(options: PartsOptions, version: int, device: Device | None = Non
     return Tower.of_timm(body, body.pretrained_cfg["interpolation"]).to(device.where if device else "cpu")
 
 
-def assemble(outputs: list[list[Tensor]]) -> Tensor:
-    """Return `batch.parts` from each model's features [B, views, D] and, if there are any, tokens [B, 1, N, C]."""
-    features, *tokens = outputs[0]
-    if tokens:
-        return torch.cat([features[:, 0].unflatten(1, (-1, tokens[0].shape[3])), tokens[0][:, 0].float()], dim=1)
-    return functional.normalize(torch.cat([each[0] for each in outputs], dim=2), dim=2)
+def assemble(outputs: list[list[Tensor]], options: EncoderOptions) -> Tensor:
+    """Return `batch.parts` from what `Tower.encode` gives for each model, with the views as a second dimension."""
+    if options.last_blocks:
+        features, tokens = outputs[0]
+        return torch.cat([features[:, 0].unflatten(1, (-1, tokens.shape[3])), tokens[:, 0].float()], dim=1)
+    # The sums that a site sends grow with the square of the width, so the inner features are narrowed.
+    inner = [functional.normalize(project(each), dim=2) for own in outputs for each in own[1:]]
+    return functional.normalize(torch.cat([*(own[0] for own in outputs), *inner], dim=2), dim=2)
 
 
 def pool_under_masks(grid: Tensor, masks: Tensor) -> Tensor:
@@ -173,7 +191,7 @@ def project(vectors: Tensor) -> Tensor:
         return vectors if vectors.shape[-1] == WIDTH else vectors @ _projection(vectors.shape[-1]).to(vectors.device)
 
 
-def _resized(maps: Tensor, side: int, mode: str) -> Tensor:
+def resized(maps: Tensor, side: int, mode: str) -> Tensor:
     """Resize square maps as torch does with antialiasing, by matrix products that every runtime computes alike."""
     matrix = _resizing(maps.shape[-1], side, mode).to(maps.device)
     with full_precision(maps):

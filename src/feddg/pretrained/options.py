@@ -3,7 +3,7 @@
 Both answer `weights`, `passes`, `uses_sam`, `stamps` and `notes`, so a caller need not know which it holds.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -94,6 +94,8 @@ class EncoderOptions(Options):
     views: int = Field(0, ge=0, le=64)
     # The number of last blocks that the backbone `lora` adapts. The cache then also keeps the tokens that enter them.
     last_blocks: int = Field(0, ge=0)
+    # Shares of each model's depth at which the mean of its tokens joins the feature, from the same pass.
+    depths: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()
 
     @field_validator("models", mode="before")
     @classmethod

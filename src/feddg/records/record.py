@@ -91,6 +91,14 @@ class Skipped(Part):
     why: str
 
 
+class Decision(Part):
+    """A setting that the sources' images decided, in words."""
+
+    what: str
+    value: str
+    why: str
+
+
 class Choice(Part):
     """How the sources chose a family of models."""
 
@@ -99,6 +107,7 @@ class Choice(Part):
     chosen: str
     tried: list[Tried]
     skipped: list[Skipped] = []
+    decided: list[Decision] = []
 
 
 class Trial(Part):
@@ -208,6 +217,12 @@ class Facts(DataFacts):
     @property
     def selected_point(self) -> Point:
         return self.curve[self.selected_round - 1]
+
+    @property
+    def decisions(self) -> list[Decision]:
+        """Return what the rules decided before the fit, and then what its first round found."""
+        found: Any = self.curve[0].chosen.get("survey", [])
+        return [*(self.choice.decided if self.choice else []), *map(Decision.model_validate, found)]
 
     @property
     def retired(self) -> list[str]:

@@ -250,9 +250,11 @@ def describe_setting(record: Facts) -> str:
     split, clients, optimizer = settings.split, settings.clients, settings.optimizer
     local = counted(settings.local_steps, "step") if settings.local_steps else counted(settings.local_epochs, "epoch")
     has_steps, share = any(point.steps is not None for point in record.curve), round(100 * split.validation)
+    network = settings.options.get("ensemble", {})
     phrases = {
         settings.backbone: True,
         f"{image_size(record)} px": True,
+        f"its network at {network.get('size')} px with a weight of {network.get('share')}": bool(network),
         f"{counted(main_rounds(record), 'round')} of {local}, batch {settings.batch_size}": has_steps,
         f"{optimizer.name} at {optimizer.lr:g}": has_steps,
         "frozen BatchNorm": has_steps and settings.freeze_batch_norm,

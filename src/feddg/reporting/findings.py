@@ -1,5 +1,6 @@
 """The tables behind one experiment's answer: by site, by class, by patient, and against its controls."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +51,7 @@ class Findings:
             self.controls(),
             self.differences(others),
             self.choice(),
+            self.decided(),
             self.adapted(),
         )
         return {table.name: table for table in made if table.panels[0].rows}
@@ -169,10 +171,23 @@ class Findings:
         for record, choice in choices:
             scores = {each.experiment: each.score for each in choice.tried}
             rows.append([self._run_label(record), choice.chosen, *(_number(scores.get(name)) for name in names)])
-            remarks += [f"{each.experiment} was not tried, as {each.why}." for each in choice.skipped]
+            remarks += [f"{each.experiment} was not used, as {each.why}." for each in choice.skipped]
         note = " ".join(dict.fromkeys(remarks))
         rule = "Each kind of model's score (%) on the training sites alone."
         return self._table("choice", "What was tried", ["Without", "Chosen", *names], rows, note, rule)
+
+    def decided(self) -> Table:
+        sites = defaultdict(list)
+        for record in self.records:
+            for each in record.decisions:
+                sites[each.what, each.value, each.why].append(record.held_out)
+        order, every = list(dict.fromkeys(what for what, _, _ in sites)), {record.held_out for record in self.records}
+        rows = [
+            [what, value, "any site" if {*own} == every and len(every) > 1 else ", ".join(dict.fromkeys(own)), why]
+            for (what, value, why), own in sorted(sites.items(), key=lambda pair: order.index(pair[0][0]))
+        ]
+        rule = "By fixed rules, from each run's training sites alone."
+        return self._table("decided", "What was decided", ["Setting", "Decided", "Without", "Why"], rows, "", rule)
 
     def adapted(self) -> Table:
         rows = [

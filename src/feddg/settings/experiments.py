@@ -29,7 +29,10 @@ def family_layers(presets: Params, changes: Layer, dataset: str) -> dict[str, li
     without_size, families = {key: value for key, value in changes.items() if key != "image_size"}, {}
     for name in presets.families:
         layers = presets.layers(name, dataset, None)
-        families[name] = [*layers, changes if resolve([*layers, without_size]).image_size else without_size]
+        if (settings := resolve([*layers, without_size])).is_ensemble and "image_size" in changes:
+            families[name] = [*layers, {"options": {"ensemble": {"size": changes["image_size"]}}}, without_size]
+        else:
+            families[name] = [*layers, changes if settings.image_size else without_size]
     used = [resolve(layers) for layers in families.values()]
     owners = {key for each in used for key in (each.backbone_key, *map(options_key, each.method_types))}
     if unused := sorted(changes.get("options", {}).keys() - owners):

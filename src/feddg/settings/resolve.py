@@ -64,6 +64,15 @@ class Settings(Training):
         return method_type(self.aggregator).trains
 
     @property
+    def is_ensemble(self) -> bool:
+        return self.backbone == "ensemble"
+
+    @property
+    def trained_size(self) -> int:
+        """Return the side of the images that the network trains on."""
+        return self.backbone_options.size if self.is_ensemble else self.image_size
+
+    @property
     def frozen(self) -> FrozenOptions | None:
         """Return what makes `batch.parts` in training, if anything does."""
         return self.encoder or self.parts
@@ -246,5 +255,5 @@ def _check_encoder(settings: Settings) -> None:
     if bool(encoder.last_blocks) != settings.backbone_type.reads_tokens:
         wanted = "be 0" if encoder.last_blocks else "be 1 or more"
         raise FedDGError(f"encoder.last_blocks must {wanted} for the backbone {settings.backbone}")
-    if encoder.last_blocks and (encoder.views or len(encoder.models) > 1):
-        raise FedDGError("encoder.last_blocks goes with one model, and no views")
+    if encoder.last_blocks and (encoder.views or encoder.depths or len(encoder.models) > 1):
+        raise FedDGError("encoder.last_blocks goes with one model, and no views or depths")

@@ -72,6 +72,9 @@ def for_one_client(settings: Settings, alone: bool, clients: int = 1) -> Setting
         "privacy": settings.privacy.model_copy(update={"masking": False}),
         "oracle": False,
     }
+    if alone and settings.is_ensemble:
+        # A site alone has no other to weigh the members by.
+        changes["options"] = settings.options | {"ensemble": settings.options["ensemble"] | {"share": 0.5}}
     return settings.model_copy(update=changes)
 
 

@@ -50,6 +50,9 @@ def _work(load: Load, rounds_done: int = 0) -> float:
     training = sum(round_images(images, settings) for images, _ in load.clients)
     validation = SCORING_WORK * sum(images for _, images in load.clients)
     total = held_out = SCORING_WORK * load.scored
+    if settings.is_ensemble and not rounds_done:
+        # Its network's head starts from a pass over the training images.
+        total += SCORING_WORK * sum(images for images, _ in load.clients)
     for each in make_schedule(settings.make_methods(), settings)[rounds_done:]:
         kinds, share = list(map(kind_of, each.exchanges)), 1 if each.everyone else settings.clients.share
         total += kinds.count(TRAIN) * each.effort * share * training + kinds.count(VALIDATE) * validation
@@ -63,6 +66,8 @@ _FLOPS_A_MINUTE = 60 * 110e9
 _TOKENS, _BLOCKS = 197, 12
 # Against a forward pass: a training step, and one whose method replaces the plain pass.
 _STEP, _OWN_STEP = 3, 8
+# What an ensemble spends on each image besides its network, as measured: loading, shrinking, shifting and its heads.
+_ENSEMBLE_EXTRA = 0.35e9
 
 
 def minutes_of(jobs: Sequence[Job]) -> float:
@@ -72,7 +77,7 @@ def minutes_of(jobs: Sequence[Job]) -> float:
 def minutes_of_loads(loads: Sequence[Load]) -> float:
     """Return the minutes that the fits take if nothing is cached. Shared features are paid for once."""
     passes = {
-        (model, view): load.images * _encoder_flops(model)
+        (model, view, load.settings.keep_aspect): load.images * _encoder_flops(model)
         for load in loads
         if load.settings.frozen
         for model in load.settings.frozen.weights
@@ -82,12 +87,22 @@ def minutes_of_loads(loads: Sequence[Load]) -> float:
     return (sum(passes.values()) + training) / _FLOPS_A_MINUTE
 
 
+def feature_minutes(settings: Settings, images: int) -> float:
+    """Return the minutes that the frozen features of so many images take."""
+    passes = settings.frozen.passes if settings.frozen else 0
+    return images * passes * sum(map(_encoder_flops, settings.frozen_models)) / _FLOPS_A_MINUTE
+
+
 def _step_flops(settings: Settings) -> float:
     passes = _OWN_STEP if any(overrides(kind, "forward") for kind in settings.method_types.values()) else _STEP
     if settings.encoder and settings.encoder.last_blocks:
         return passes * _encoder_flops(settings.frozen_models[0]) * settings.encoder.last_blocks / _BLOCKS
     if not settings.image_size or settings.parts:
         return 0
+    if settings.is_ensemble:
+        options = settings.backbone_options
+        network = Settings(backbone=options.backbone, image_size=options.size).model_dump_json()
+        return passes * _forward_flops(network) + _ENSEMBLE_EXTRA
     return passes * _forward_flops(settings.model_dump_json(include={"backbone", "image_size", "options"}))
 
 

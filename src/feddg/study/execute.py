@@ -76,9 +76,11 @@ def try_jobs(
     return list(map(finished.get, range(len(jobs))))
 
 
-def fill_cache(dataset: Dataset, settings: Settings, work: Path, workers: Workers) -> None:
-    """Share out the images that the cache lacks among the workers."""
-    if not (rows := workers.all(missing_rows, [(dataset, settings, work)])[0]):
+def fill_cache(
+    dataset: Dataset, settings: Settings, work: Path, workers: Workers, rows: list[int] | None = None
+) -> None:
+    """Share out `rows` among the workers, or else the images that the cache lacks."""
+    if not (rows := rows or workers.all(missing_rows, [(dataset, settings, work)])[0]):
         return
     count = min(len(rows), workers.count * math.ceil(len(rows) / (workers.count * _MOST_IMAGES_IN_A_SHARE)))
     # The first share alone says how much disk all of the images will take.

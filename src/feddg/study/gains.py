@@ -6,12 +6,13 @@ from operator import add
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.torch import load_file
 
 from feddg.bundle.adapt import MOST_IMAGES, has_no_upright
-from feddg.bundle.adaptation import with_labels, without_labels
+from feddg.bundle.adaptation import with_labels
 from feddg.bundle.inputs import Inputs
-from feddg.bundle.statistics import read_statistics
+from feddg.bundle.offset import site_offset
 from feddg.compute.device import select_device
 from feddg.compute.workers import Workers
 from feddg.core.files import read_json, write_file
@@ -25,7 +26,7 @@ from feddg.settings.versions import script_hash
 from feddg.study.job import Job
 
 _PER_CLASS = 5
-# Of the labelled images. A model that runs a network for each image gets one.
+# Of the labelled images. A model that must run its network again for each gets one.
 _DRAWS = 5
 
 
@@ -51,20 +52,25 @@ def _estimate(job: Job, folder: Path, work: Path) -> Adapted:
     inputs, weights = Inputs(job.dataset, job.settings, device, work), load_file(folder / WEIGHTS)
     model = job.settings.make_model(len(job.dataset.classes), inputs.parts_width, pretrained=False)
     model.to(device.where).eval()
-    statistics = read_statistics(folder)
     rows = random.permutation(job.unseen_rows)[:MOST_IMAGES]
     site, labels = inputs.examples(rows.tolist(), parts=bool(model.regions)), job.dataset.labels[rows]
 
     model.load_state_dict(weights)
     logits = {"before": predict_logits(model, site, device)}
-    without_labels(model, list(site.in_order(device.where)), statistics.get("features.mean"))
-    logits["unlabelled"] = predict_logits(model, site, device)
+    offset = site_offset(logits["before"].double().numpy())
+    logits["unlabelled"] = logits["before"] - offset.part * torch.from_numpy(offset.logits)
     summaries: dict[str, list[Summary]] = {"before": [], "unlabelled": [], "labelled": []}
-    for _ in range(draws := 1 if job.settings.image_size or model.reads_tokens else _DRAWS):
+    # Labels change only the heads on an encoder, so one pass over the images serves all draws.
+    with torch.no_grad():
+        batches = site.in_order(device.where, 16) if model.reads_encoder and not model.reads_tokens else ()
+        vectors = [model.forward_features(batch) for batch in batches]
+    for _ in range(draws := 1 if (job.settings.image_size or model.reads_tokens) and not vectors else _DRAWS):
         given, scored = draw_labelled(labels, site.groups, random)
         model.load_state_dict(weights)
         with_labels(model, [site.load(given, device.where)], random, turn=has_no_upright(job.settings.options))
-        logits["labelled"] = predict_logits(model, site, device)
+        with torch.no_grad():
+            after = model.forward_head(torch.cat(vectors)) if vectors else predict_logits(model, site, device)
+        logits["labelled"] = after.cpu()
         for way, each in summaries.items():
             each.append(Summary.of(logits[way][scored].numpy(), labels[scored]))
     metrics = {way: reduce(add, each).metrics() for way, each in summaries.items()}

@@ -1,6 +1,8 @@
 """Sites that are the domains of one data set on this machine."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from feddg.compute.device import select_device, usable_cards
@@ -8,16 +10,20 @@ from feddg.compute.workers import Workers
 from feddg.core.progress import say
 from feddg.core.text import counted
 from feddg.data.dataset import Dataset
+from feddg.data.shapes import Shapes
 from feddg.data.split import Split, SplitOptions, make_split
 from feddg.metrics.clustering import score_subgroups
 from feddg.records.fit import Fit
 from feddg.records.record import Question, as_subgroups
 from feddg.settings.resolve import Settings
-from feddg.study.cost import minutes_of
-from feddg.study.execute import try_jobs, work_left_by
+from feddg.study.cost import feature_minutes, minutes_of
+from feddg.study.execute import missing_rows, one_per_cache, try_jobs, work_left_by
 from feddg.study.gains import with_gains
 from feddg.study.job import Job, source_classes
-from feddg.study.sites import Request, Sites
+from feddg.study.provisional import show_provisional
+from feddg.study.sites import GPU_SPEEDUP, Request, Sites
+
+_BF16_SPEEDUP = 2.5
 
 
 class LocalSites(Sites):
@@ -43,6 +49,28 @@ class LocalSites(Sites):
 
     def class_counts(self, sources: Sequence[str], settings: Settings) -> list[int]:
         return source_classes(self.dataset, {site: self._split(settings)[site] for site in sources})
+
+    def shapes(self, sources: Sequence[str]) -> Shapes:
+        return sum((self._shapes[site] for site in sources), Shapes())
+
+    @cached_property
+    def _shapes(self) -> dict[str, Shapes]:
+        by_site = groupby(self.dataset.items, key=lambda item: item.domain)
+        return {site: Shapes.of_site(list(items)) for site, items in by_site}
+
+    def preview(self, request: Request) -> None:
+        if not self.has_gpu:
+            show_provisional(self.job(request), self.work, self.workers)
+
+    def minutes_left(self, requests: Sequence[Request]) -> float:
+        jobs = [self.job(request) for request in {each.identity: each for each in requests}.values()]
+        jobs = [job for job, left in zip(jobs, work_left_by(self.workers, jobs, self.work), strict=True) if left]
+        minutes = minutes_of(jobs)
+        for job in one_per_cache(jobs):
+            missing = self.workers.all(missing_rows, [(job.dataset, job.settings, self.work)])[0]
+            minutes -= feature_minutes(job.settings, self.images - len(missing))
+        faster = _BF16_SPEEDUP if select_device(requests[0].settings.precision).precision == "bf16" else 1
+        return max(minutes, 0) / (GPU_SPEEDUP if self.has_gpu else faster * self.workers.count / 2)
 
     def can_validate(self, sources: Sequence[str], settings: Settings) -> bool:
         return any(self._split(settings)[site]["validation"] for site in sources)
@@ -73,7 +101,7 @@ class LocalSites(Sites):
             settings, left = own[0][0].settings, [left for _, left in own if left]
             folds = sum(bool(job.unseen) for job, _ in own)
             runs = f"{folds} with a domain left out" + (" and 1 on all domains" if folds < len(own) else "")
-            inputs = f"at {settings.image_size} px" if settings.image_size else "on frozen features"
+            inputs = f"at {settings.trained_size} px" if settings.image_size else "on frozen features"
             steps = f"{counted(settings.rounds, 'round')} each, about {sum(left):,.0f} images through it"
             if left:
                 say(

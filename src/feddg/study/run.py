@@ -15,7 +15,7 @@ from feddg.core.progress import say
 from feddg.core.ranges import Searchable
 from feddg.data.builtin.catalog import BENCHMARKS
 from feddg.data.checks.check import check_runnable
-from feddg.data.ingest import ingest
+from feddg.data.ingest import add_stores, ingest
 from feddg.data.listing.columns import ColumnNames
 from feddg.data.sources import BUILT_IN, open_data
 from feddg.errors import FedDGError
@@ -77,6 +77,7 @@ def run(
                 seeds,
                 final=not held_out if final is None else final,
                 controls=controls,
+                gains=each == AUTO,
                 keeps_models=True,
                 draws=images,
                 question=question,
@@ -123,7 +124,7 @@ def selection_of(presets: Params, experiment: str, changes: Layer, built_in: str
     """Return how an experiment's folds get their settings. `built_in` names the data set, unless it is a user's."""
     if experiment == AUTO:
         families = family_layers(presets, changes, built_in)
-        return Families([Candidate.of(name, layers) for name, layers in families.items()], budget)
+        return Families([Candidate.family(name, layers) for name, layers in families.items()], budget)
     layers = [*experiment_layers(presets, experiment, built_in), changes]
     return Fixed(Candidate.of(experiment, layers, is_benchmark=bool(built_in)))
 
@@ -171,6 +172,9 @@ def run_studies(
         counts = f"{len(dataset.items):,} images of {len(dataset.classes)} classes"
         say(f"{dataset.name}: {counts} in {len(dataset.domains)} domains.")
         sites = LocalSites(dataset, work, workers)
+        may_pad = any("keep_aspect" in each.open for study in studies for each in study.selection.candidates)
+        if may_pad and any(sites.shapes([site]).vary for site in sites.names):
+            add_stores(dataset, opened.listing, {store._replace(keep_aspect=True) for store in sizes})
         done = [(study.run(sites), study.key(sites)) for study in studies]
     published = opened.listing.built_in and opened.name in BENCHMARKS
     warnings = [*dataset.warnings, *(f"skipped as unreadable: {path}" for path in dataset.skipped)]

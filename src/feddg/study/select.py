@@ -1,85 +1,25 @@
-"""Scores candidates on a fold's source sites alone, and chooses a family of models by those scores."""
+"""The default: each fold's source sites alone weigh the members of an ensemble, or choose among families of models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from feddg.core.files import digest
 from feddg.core.progress import say
-from feddg.errors import FedDGError
+from feddg.core.text import counted
 from feddg.metrics.summary import Metric, merit
 from feddg.records.record import Choice, Question, Skipped, Tried
-from feddg.settings.resolve import Settings
 from feddg.settings.versions import method_version
-from feddg.study.controls import control_requests
-from feddg.study.sites import Request, Sites
+from feddg.study import rules
+from feddg.study.budget import affordable, all_requests, default_minutes
+from feddg.study.sites import Sites
 from feddg.study.spec import Candidate, Chosen, Fold, Selection, Study, sources_of
+from feddg.study.trials import Score, check_may_leave_out, plan_member, plan_network, plan_trial, score_trials
 
 # A family that scores this on left-out sources leaves later ones too little to gain for their time.
 _ENOUGH = 98.0
-# The default budget: so many minutes for each so many images.
-_MINUTES, _IMAGES = 20, 1500
-_GPU_SPEEDUP = 100
-
-# The fits that score a candidate, by the source that each leaves out. Under None, source validation scores it.
-Plan = dict[Fold, Request]
-
-
-class Score(NamedTuple):
-    value: float
-    loss: float
-
-    def rank(self, metric: Metric) -> tuple[float, float]:
-        """Return a key by which higher is better. Among equal scores the lower loss wins."""
-        return merit(metric, self.value), -self.loss
-
-
-def plan_trial(study: Study, sites: Sites, candidate: Candidate, fold: Fold, *, leave_out: bool = True) -> Plan:
-    """Return the fits that leave each of the fold's sources out in turn, or else the fold's own fit."""
-    sources, plan = sources_of(sites, fold), Plan()
-    for site in sources if leave_out else ():
-        others = [other for other in sources if other != site]
-        if site in sites.scorable and others and sites.can_validate(others, candidate.settings):
-            plan[site] = study.request(sites, candidate, others)
-    return plan or {None: study.request(sites, candidate, sources)}
-
-
-def score_trials(
-    sites: Sites, plans: Sequence[Plan], excused: tuple[type[Exception], ...] = (), question: Question | None = None
-) -> list[Score | None]:
-    """Fit all the plans at once, and return each one's score. It is None if a fit failed with an excused error.
-
-    With a question, a score at left-out sources is the rate that the question leaves free, where the other is met.
-    """
-    done = iter(sites.try_fits([request for plan in plans for request in plan.values()], excused))
-    scores: list[Score | None] = []
-    for plan in plans:
-        fits = {site: fit for site in plan if (fit := next(done))}
-        metric = next(iter(plan.values())).settings.select_by
-        if len(fits) < len(plan):
-            scores.append(None)
-        elif None in fits:
-            point = fits[None].facts.selected_point
-            scores.append(Score(point.source_score(metric) or 0, point.source_loss or 0))
-        else:
-            # Two folds may share a fit, and each reads its own source's score alone. The sites are pooled, so that a
-            # class with one image at some site does not decide.
-            summaries = [fit.scores[str(site)].summary for site, fit in fits.items()]
-            pooled = reduce(add, (summary.unpacked for summary in summaries if summary))
-            own = pooled.histograms[sites.classes.index(question.positive)] if question else None
-            value = question.target.other_rate(own) if question and own is not None else pooled.metric(metric)
-            scores.append(Score(value or 0, pooled.metric("loss") or 0))
-    return scores
-
-
-def check_may_leave_out(settings: Settings) -> None:
-    if settings.privacy.private:
-        raise FedDGError(
-            "scores at left-out sources have no noise, so a private run cannot choose by them: "
-            "name an --experiment, or search on source validation"
-        )
+# A network with no more than this share would only cost time.
+_LEAST_SHARE = 0.05
 
 
 @dataclass
@@ -91,42 +31,53 @@ class _Contest:
     left_out: int
     question: Question | None
     scores: dict[str, Score] = field(default_factory=dict)
-    # Why a family was not tried.
+    # Why a family was not tried, or not taken.
     skipped: dict[str, str] = field(default_factory=dict)
+    # An ensemble holds the first family as a member, and is taken without competing.
+    ensemble: Candidate | None = None
+    # The score of each ensemble's network alone.
+    networks: dict[str, Score] = field(default_factory=dict)
 
     @property
-    def _ranked_as(self) -> Metric:
+    def ranked_as(self) -> Metric:
         """Return the metric that ranks. A question's rate is a percentage of which more is better."""
         return "accuracy" if self.question and self.left_out else self.metric
 
     @property
     def best(self) -> str:
-        return max(self.scores, key=lambda name: self.scores[name].rank(self._ranked_as))
+        if self.ensemble:
+            return self.ensemble.name
+        return max(self.scores, key=lambda name: self.scores[name].rank(self.ranked_as))
 
     @property
     def is_settled(self) -> bool:
-        return bool(self.scores and self.left_out) and merit(self._ranked_as, self.scores[self.best].value) >= _ENOUGH
+        reached = [merit(self.ranked_as, score.value) for score in self.scores.values()]
+        return bool(self.left_out) and max(reached, default=0) >= _ENOUGH
 
     @property
     def rule(self) -> str:
-        best = f"the best {self.metric.replace('_', ' ')}"
+        measure = self.metric.replace("_", " ")
         if self.question and self.left_out:
             free = "specificity" if self.question.sensitivity else "sensitivity"
-            best = f'the best {free} at {self.question.target} for "{self.question.positive}",'
+            measure = f'{free} at {self.question.target} for "{self.question.positive}",'
+        if self.ensemble and not self.networks:
+            return "equal weights for its members, which no left-out source site compared"
+        aim = f"its members' weights from their {measure}" if self.ensemble else f"the best {measure}"
         if self.left_out > 1:
-            return f"{best} with each of the {self.left_out} source sites left out in turn"
+            return f"{aim} with {self.left_out} source sites left out in turn"
         if self.left_out:
-            return f"{best} with one source site left out"
-        return f"{best} on source validation, since there are too few source sites to leave one out"
+            return f"{aim} with one source site left out"
+        return f"{aim} on source validation, since there are too few source sites to leave one out"
 
     def describe(self, minutes: float) -> Choice:
-        tried = [Tried(experiment=name, score=score.value, loss=score.loss) for name, score in self.scores.items()]
+        scores = self.scores | self.networks
+        tried = [Tried(experiment=name, score=score.value, loss=score.loss) for name, score in scores.items()]
         skipped = [Skipped(experiment=name, why=why) for name, why in self.skipped.items()]
         return Choice(rule=self.rule, budget_minutes=minutes, chosen=self.best, tried=tried, skipped=skipped)
 
 
 class Families(Selection):
-    """Tries the candidates in order, as far as a budget of minutes goes, and takes each fold's best."""
+    """Tries the candidates in order, as far as a budget of minutes goes. A fold takes an ensemble, or else its best."""
 
     def __init__(self, candidates: Sequence[Candidate], minutes: float | None = None) -> None:
         self.candidates, self._minutes = candidates, minutes
@@ -134,80 +85,130 @@ class Families(Selection):
             check_may_leave_out(candidate.settings)
 
     def choose(self, study: Study, sites: Sites) -> dict[Fold, Chosen]:
-        minutes = _default_minutes(sites) if self._minutes is None else self._minutes
-        by_name, first = {candidate.name: candidate for candidate in self.candidates}, self.candidates[0]
-        say(f"Choosing among {', '.join(by_name)}, from each fold's source sites alone.")
-        say(
-            f"Budget: {minutes:g} minutes of two cores without bf16, which --budget changes. The first is always tried."
-        )
+        minutes = default_minutes(sites) if self._minutes is None else self._minutes
+        allowed = {each.name: each for each in affordable(study, sites, self.candidates, minutes)}
+        first = allowed[self.candidates[0].name]
+        _announce(study, sites, list(allowed.values()), minutes)
+        sites.preview(study.request(sites, first, sites.names))
+        if len(allowed) > 1 and not first.settings.takes_steps:
+            _show_first_answer(study, sites, first)
         contests = {
             fold: _Contest(
                 first.settings.select_by, len(plan_trial(study, sites, first, fold).keys() - {None}), study.question
             )
             for fold in study.folds(sites)
         }
-        affordable = self._affordable(study, sites, minutes)
-        for candidate in self.candidates:
-            self._try(study, sites, candidate, contests, is_affordable=candidate.name in affordable)
-        _report(contests)
-        # The runs share the rule that chose them, and so count as one setting.
-        every = [candidate.settings for candidate in self.candidates]
-        asked = [study.question.positive, str(study.question.target)] if study.question else []
-        shared = {
-            "setting": digest([settings.hash() for settings in every], minutes, *asked)[:12],
-            "method_version": digest(list(map(method_version, every)))[:8],
-        }
-        return {
-            fold: Chosen(by_name[contest.best], shared | {"choice": contest.describe(minutes)})
-            for fold, contest in contests.items()
-        }
-
-    def _try(
-        self, study: Study, sites: Sites, candidate: Candidate, contests: dict[Fold, _Contest], *, is_affordable: bool
-    ) -> None:
-        first, own = (study.request(sites, each, sites.names) for each in (self.candidates[0], candidate))
-        is_free, plans = is_affordable and sites.minutes([first, own]) == sites.minutes([first]), {}
+        for name in (candidate.name for candidate in self.candidates):
+            if not (candidate := allowed.get(name)):
+                for contest in contests.values():
+                    contest.skipped[name] = "the budget ends before it"
+            elif still_open := _open_to(study, sites, candidate, first, contests):
+                (_weigh if candidate.settings.is_ensemble else _try)(study, sites, candidate, first, still_open)
+        chosen = {}
         for fold, contest in contests.items():
-            if not is_affordable:
-                contest.skipped[candidate.name] = "the budget ends before it"
-            elif objection := sites.objection(candidate.name):
-                contest.skipped[candidate.name] = objection
-            elif contest.is_settled and not is_free:
-                contest.skipped[candidate.name] = f"{contest.best} had reached {_ENOUGH:g}"
-            else:
-                plans[fold] = plan_trial(study, sites, candidate, fold)
-        if plans:
-            say(f"Trying {candidate.name}: {len({r.sources for plan in plans.values() for r in plan.values()})} fits.")
-            for fold, score in zip(
-                plans, filter(None, score_trials(sites, list(plans.values()), (), study.question)), strict=True
-            ):
-                contests[fold].scores[candidate.name] = score
+            candidate, choice = contest.ensemble or allowed[contest.best], contest.describe(minutes)
+            assert candidate.rules is not None
+            decided = candidate.rules.explain(sites.shapes(sources_of(sites, fold)), candidate.open)
+            facts = self._identity(study, minutes) | {"choice": choice.model_copy(update={"decided": decided})}
+            chosen[fold] = Chosen(candidate, facts)
+        _report(contests)
+        return chosen
 
-    def _affordable(self, study: Study, sites: Sites, minutes: float) -> list[str]:
-        """Return the first family, and as many more as fit. It counts every fold, whichever ones are asked for."""
-        names: list[str] = []
-        requests: list[Request] = []
-        for candidate in self.candidates:
-            more = [study.request(sites, candidate, sites.names)]
-            for fold in (None, *sites.names):
-                more += plan_trial(study, sites, candidate, fold).values()
-                # The pooled control counts even where it cannot run, so that a federation tries the same families.
-                own = study.request(sites, candidate, sources_of(sites, fold))
-                more += control_requests(sites, own, pooled=True).values()
-            if names and sites.minutes([*requests, *more]) > max(minutes, sites.minutes(requests)):
-                break
-            names, requests = [*names, candidate.name], [*requests, *more]
-        return names
+    def _identity(self, study: Study, minutes: float) -> dict[str, object]:
+        """Return the hashes of the runs, which share the rule that chose them and so count as one setting."""
+        every = [candidate.settings for candidate in self.candidates]
+        fixed = [sorted(candidate.open) for candidate in self.candidates]
+        asked = [study.question.positive, str(study.question.target)] if study.question else []
+        return {
+            "setting": digest([settings.hash() for settings in every], fixed, minutes, *asked)[:12],
+            "method_version": digest(list(map(method_version, every)), rules.VERSION)[:8],
+        }
 
 
-def _default_minutes(sites: Sites) -> float:
-    return round(_MINUTES * max(sites.images / _IMAGES, 1)) * (_GPU_SPEEDUP if sites.has_gpu else 1)
+def _announce(study: Study, sites: Sites, allowed: Sequence[Candidate], minutes: float) -> None:
+    folds, controls = study.folds(sites), study.controls or (study.controls is None and study.held_out is None)
+    requests = [
+        request
+        for candidate in allowed
+        for request in all_requests(study, sites, candidate, folds, controls=controls, pooled=sites.can_pool)
+    ]
+    say(f"Each fold's source sites alone decide on its model, from {', '.join(each.name for each in allowed)}.")
+    say(
+        f"That takes up to about {counted(max(round(sites.minutes_left(requests)), 1), 'minute')}. "
+        f"Its budget is {minutes:g} minutes of two cores without bf16, which --budget changes."
+    )
+
+
+def _show_first_answer(study: Study, sites: Sites, first: Candidate) -> None:
+    """Say how the first family does at the held-out sites. No choice reads these scores."""
+    fits = sites.fit([study.request(sites, first, sources_of(sites, fold)) for fold in study.folds(sites) if fold])
+    metric = first.settings.select_by
+    scores = {site: own.selected.get(metric) for fit in fits for site, own in fit.scores.items()}
+    if known := {site: score for site, score in scores.items() if score is not None}:
+        each = ", ".join(f"{site} {score:.1f}" for site, score in known.items())
+        say(
+            f"So far, {first.name} alone: {metric.replace('_', ' ')} {fmean(known.values()):.1f} at an unseen site "
+            f"({each}). The result follows."
+        )
+
+
+def _open_to(
+    study: Study, sites: Sites, candidate: Candidate, first: Candidate, contests: dict[Fold, _Contest]
+) -> dict[Fold, _Contest]:
+    """Return the contests that go on to the candidate, and note in the others why they do not."""
+    cheapest, own = (study.request(sites, each, sites.names) for each in (first, candidate))
+    is_free = sites.minutes([cheapest, own]) == sites.minutes([cheapest])
+    for contest in contests.values():
+        if objection := sites.objection(candidate.name):
+            contest.skipped[candidate.name] = objection
+        elif contest.ensemble:
+            contest.skipped[candidate.name] = f"{contest.best} is taken"
+        elif contest.is_settled and not is_free:
+            contest.skipped[candidate.name] = f"{contest.best} had reached {_ENOUGH:g}"
+    return {fold: contest for fold, contest in contests.items() if candidate.name not in contest.skipped}
+
+
+def _try(study: Study, sites: Sites, candidate: Candidate, _: Candidate, contests: dict[Fold, _Contest]) -> None:
+    plans = [plan_trial(study, sites, candidate, fold) for fold in contests]
+    say(f"Trying {candidate.name}: {len({each.sources for plan in plans for each in plan.values()})} fits.")
+    for contest, score in zip(contests.values(), score_trials(sites, plans, (), study.question), strict=True):
+        assert score is not None
+        contest.scores[candidate.name] = score
+
+
+def _weigh(study: Study, sites: Sites, ensemble: Candidate, first: Candidate, contests: dict[Fold, _Contest]) -> None:
+    """Give each fold the ensemble, with the share that its network earns against the first family."""
+    assert ensemble.rules is not None
+    plans = {
+        fold: [plan_member(study, sites, first, fold), plan_network(study, sites, ensemble, fold)]
+        for fold, contest in contests.items()
+        if first is not ensemble and contest.ranked_as not in ("ece", "loss")
+    }
+    weighed = [fold for fold, both in plans.items() if all(both)]
+    flat = [plan for fold in weighed for plan in plans[fold]]
+    if flat:
+        say(f"Weighing the members: {len({each.sources for plan in flat for each in plan.values()})} fits.")
+    scores = filter(None, score_trials(sites, flat, (), study.question))
+    for fold, contest in contests.items():
+        contest.ensemble = ensemble
+        if fold not in weighed:
+            continue
+        frozen, network, contest.left_out = next(scores), next(scores), len(plans[fold][0])
+        contest.scores[first.name], contest.networks[f"{ensemble.name}'s network"] = frozen, network
+        share = rules.network_share(frozen.value, network.value, contest.left_out)
+        why = f"it scores {network.value:.1f} at left-out sources, and the frozen member {frozen.value:.1f}"
+        contest.ensemble = replace(ensemble, rules=replace(ensemble.rules, share=share, why_share=why))
+        if share <= _LEAST_SHARE:
+            contest.ensemble, contest.skipped[ensemble.name] = None, "its network would have next to no weight"
 
 
 def _report(contests: dict[Fold, _Contest]) -> None:
     for fold, contest in contests.items():
-        tried = ", ".join(f"{name} {score.value:.1f}" for name, score in contest.scores.items())
-        say(f"{'On all sites' if fold is None else f'Without {fold}'}: {contest.best}, by {contest.rule} ({tried}).")
+        tried = ", ".join(f"{name} {score.value:.1f}" for name, score in (contest.scores | contest.networks).items())
+        taken = contest.best
+        if contest.ensemble and contest.ensemble.rules and "share" in contest.ensemble.open:
+            taken += f", with {contest.ensemble.rules.share:.0%} for its network"
+        say(f"{'On all sites' if fold is None else f'Without {fold}'}: {taken}. On the sources: {tried or 'no trial'}.")
     for name, why in dict.fromkeys(pair for contest in contests.values() for pair in contest.skipped.items()):
         where = "" if all(contest.skipped.get(name) == why for contest in contests.values()) else " in some folds"
-        say(f"Not tried{where}: {name}, as {why}.")
+        say(f"Not used{where}: {name}, as {why}.")

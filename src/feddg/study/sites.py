@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from feddg.data.shapes import Shapes
 from feddg.records.fit import Fit
 from feddg.records.record import Question
 from feddg.settings.resolve import Settings
+
+# Against two cores without bf16.
+GPU_SPEEDUP = 100
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,13 @@ class Sites(ABC):
         """Return the fits with the gain of adapting each to its held-out site, where that can be found."""
         return list(fits)
 
+    def preview(self, request: Request) -> None:  # noqa: B027
+        """Show a provisional estimate, if the request's features will take long."""
+
+    def minutes_left(self, requests: Sequence[Request]) -> float:
+        """Return about how long the requests will take these sites."""
+        return self.minutes(requests) / (GPU_SPEEDUP if self.has_gpu else 1)
+
     def objection(self, candidate: str) -> str | None:
         """Return why the sites will not train the candidate of this name, or None if they will."""
         return None
@@ -98,6 +109,10 @@ class Sites(ABC):
     @abstractmethod
     def class_counts(self, sources: Sequence[str], settings: Settings) -> list[int] | None:
         """Return the sources' training images of each class, or None if they keep that to themselves."""
+
+    @abstractmethod
+    def shapes(self, sources: Sequence[str]) -> Shapes:
+        """Return the summed shapes of the sources' images, as far as they tell."""
 
     @abstractmethod
     def can_validate(self, sources: Sequence[str], settings: Settings) -> bool:

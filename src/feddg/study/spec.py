@@ -15,6 +15,7 @@ from feddg.settings.params import Layer, lookup, merged
 from feddg.settings.resolve import Settings, resolve
 from feddg.settings.versions import method_version
 from feddg.study.controls import alone_requests, merge_alone, with_controls
+from feddg.study.rules import Decided, Rules, open_fields
 from feddg.study.sites import Request, Sites
 
 # The site that is left out, or None for the model that trains on all.
@@ -29,12 +30,29 @@ class Candidate:
     settings: Settings
     # Whether uneven classes at the sources may change it to `balanced`.
     may_balance: bool = False
+    # The fields of `Decided` that the default's rules may set, and those rules.
+    open: frozenset[str] = frozenset()
+    rules: Rules | None = None
 
     @classmethod
     def of(cls, name: str, layers: Sequence[Layer], *, is_benchmark: bool = False) -> "Candidate":
         """Resolve the layers. A benchmark keeps its paper's metric, and masks or noise keep the counts unknown."""
         settings = resolve(layers)
         return cls(name, settings, not (is_benchmark or "select_by" in merged(layers) or settings.privacy.hides))
+
+    @classmethod
+    def family(cls, name: str, layers: Sequence[Layer]) -> "Candidate":
+        """Resolve the layers of one of the default's families. What they do not set is left to its rules."""
+        settings = resolve(layers)
+        return cls(name, settings, open=open_fields(settings, layers))
+
+    def decided(self, decided: Decided) -> Settings:
+        """Return the settings with these values, where they are open."""
+        return resolve([self.settings.model_dump(), decided.layer(self.open)]) if self.open else self.settings
+
+    def settings_on(self, sites: Sites, sources: Sequence[str]) -> Settings:
+        """Return the settings of a fit on these sources. No other site has a say."""
+        return self.decided(self.rules.decide(sites.shapes(sources))) if self.rules else self.settings
 
     @property
     def balanced(self) -> "Candidate":
@@ -103,6 +121,8 @@ class Study:
     final: bool = False
     # Whether to run the controls. By default they run if every site is left out, or if they take no gradient steps.
     controls: bool | None = False
+    # Whether to estimate the gain of adapting even without the controls.
+    gains: bool = False
     # Whether `keep_models: auto` keeps the first seed's models.
     keeps_models: bool = False
     draws: bool = False
@@ -136,6 +156,8 @@ class Study:
         is_cheap = not any(request.settings.takes_steps for request in requests)
         if self.controls or (self.controls is None and (self.held_out is None or is_cheap)):
             fits = sites.with_gains(requests, with_controls(sites, requests, fits))
+        elif self.gains:
+            fits = sites.with_gains(requests, fits)
         fits = answered(sites.with_subgroups(fits, self.question), self.question)
         return [
             replace(fit, has_weights=self._keeps(request)).with_facts(
@@ -166,7 +188,8 @@ class Study:
 
     def request(self, sites: Sites, candidate: Candidate, sources: Sequence[str], seed: int | None = None) -> Request:
         """Return the request to train on `sources`. A fit that may be reported keeps its weights and figures."""
-        settings, unseen, seed = candidate.settings, sites.unseen_by(sources), self.seeds[0] if seed is None else seed
+        settings, unseen = candidate.settings_on(sites, sources), sites.unseen_by(sources)
+        seed = self.seeds[0] if seed is None else seed
         is_fold = len(unseen) == 1 and not settings.clients.alone
         request = Request(candidate.name, settings, tuple(sorted(sources)), unseen, seed, draws=is_fold and self.draws)
         # A fold's threshold comes from the statistics that are kept with its weights.

@@ -45,6 +45,8 @@ def greeting_of(site: "Site", policy: Policy, sums: Sums, fingerprint: str) -> G
             "warnings": len(dataset.warnings),
             "withholds": bool(withheld),
         }
+    if site.tells_counts(policy) and site.agreement.chooses:
+        told["shapes"] = site.shapes(policy)
     if (profile := site.profile(policy)) and was_seen(site.folder, profile):
         told["profile"] = profile
     elif profile:

@@ -17,4 +17,5 @@ class Shift(Method):
     moves_pixels = True
 
     def transform(self, client: Client, batch: Batch) -> Batch:
-        return batch.with_images(shifted(batch.images, client.random("shift"), turn=self.options.turn))
+        turn = self.options.turn
+        return batch.with_images(shifted(batch.images, client.random("shift"), turn=turn, mirror=turn))

@@ -36,8 +36,16 @@ class Moments:
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Moments":
         return cls(*(tensors[field.name].cpu() for field in fields(cls)))
 
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+
     def __sub__(self, other: "Moments") -> "Moments":
         return Moments(**{name: mine - vars(other)[name] for name, mine in vars(self).items()})
+
+    def scaled(self, gains: Tensor) -> "Moments":
+        """Return the moments of the features after each is multiplied by its gain."""
+        both = gains.outer(gains)
+        return Moments(self.mass, self.sums * gains, self.gram * both, self.site_gram * both)
 
     def reweighted(self, by_class: Tensor) -> "Moments":
         """Return the moments with each class's mean weighed anew. The scatter within the classes stays as it is."""

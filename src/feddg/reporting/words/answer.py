@@ -214,8 +214,7 @@ def choice(records: Sequence[Record]) -> list[str]:
     picks = [f"{name} in {count} of {counted(chosen.total(), 'run')}" for name, count in chosen.most_common()]
     rules = listed(list(dict.fromkeys(each.rule for each in choices)), "or")
     return [
-        f"Each run tried {counted(max(len(each.tried) for each in choices), 'kind')} of model on its training sites "
-        f"alone, and took the one with {rules}. That was {listed(picks)}.",
+        f"Each run's training sites alone decided on its model, by {rules}. That was {listed(picks)}.",
         "The site that it is scored at had no say, so the scores cover this choice.",
     ]
 

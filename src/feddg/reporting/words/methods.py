@@ -114,10 +114,11 @@ def _model(records: Sequence[Record]) -> str:
         sentences.append(
             f"They started from the pretrained {listed(sorted({name for run in records for name in run.pretrained}))}."
         )
-    if choice := first.choice:
-        sentences.append(
-            f"Each fold chose among {listed([each.experiment for each in choice.tried])} by {choice.rule}."
-        )
+    if first.choice:
+        rules = listed(list(dict.fromkeys(run.choice.rule for run in records if run.choice)), "or")
+        sentences.append(f"Each fold's training sites decided on its model by {rules}.")
+    if decided := dict.fromkeys(each.what.lower() for run in records for each in run.decisions):
+        sentences.append(f"Fixed rules on the training sites' images settled the rest: {'; '.join(decided)}.")
     if search := first.search:
         sentences.append(
             f"Each fold tuned by {search.sampler} search of {len(search.trials)} trials, for {search.rule}."
