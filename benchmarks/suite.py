@@ -14,6 +14,7 @@ import typer
 
 import feddg
 from benchmarks.data import GROUP_COLUMNS, SOURCES, pacs_slice
+from benchmarks.skewed import keep_skewed
 from feddg.core.files import building, work_directory, write_file
 from feddg.core.progress import say
 from feddg.records.record import Record
@@ -84,7 +85,9 @@ def suite(
                 controls=False,
                 images=False,
             )
-            _keep(list(map(Record.model_validate, records)))
+            _keep(typed := list(map(Record.model_validate, records)))
+            if label == AUTO:
+                keep_skewed(work / data.name / label, typed)
     write_file(FOLDER / "table.md", text := table(read_records(FOLDER)))
     typer.echo(text)
 

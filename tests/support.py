@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -60,6 +61,7 @@ TINY_PARTS = {
     "oracle": False,
 }
 TINY_ENCODER = {"encoder.models": ENCODER, "rounds": 1, "local_steps": 1, "batch_size": 4, "precision": "fp32"}
+TINY_ENSEMBLE = TINY_ENCODER | {"options.ensemble": {"network": "tiny", "size": 32}, "rounds": 2}
 PRESETS = read_params()
 
 
@@ -72,6 +74,17 @@ def role_of(method):
     kind = method_type(method)
     role = {"aggregator": method} if kind.aggregates else {"components": [method]}
     return role | ({"clients.pooled": True} if kind.pooled_only else {})
+
+
+def tiny_default(families=None):
+    """params.yaml's values, with tiny models in the default."""
+    values = yaml.safe_load((ROOT / "params.yaml").read_bytes())
+    recipes = values["recipes"]
+    recipes["small"] |= nested(TINY | {"rounds": 1, "local_steps": 1})
+    recipes["encoder"]["encoder"]["models"] = [ENCODER]
+    recipes["ensemble"] |= {"rounds": 3, "local_steps": 1, "batch_size": 4}
+    recipes["ensemble"]["options"]["ensemble"] = {"network": "tiny"}
+    return values | {"families": list(families or values["families"])}
 
 
 def job_for(dataset, experiment="fedavg", changes=None, *, base=TINY, held_out="painted", seed=0):

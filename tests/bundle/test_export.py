@@ -15,7 +15,7 @@ from feddg.bundle.export import export, to_squares
 from feddg.core.ledger import check_replaceable
 from feddg.data.images.decode import to_square
 from tests.patches import picture, write_sites
-from tests.support import ENCODER, ROOT, TINY, TINY_PARTS, command, settings_for, shell
+from tests.support import ENCODER, ROOT, TINY, TINY_ENSEMBLE, TINY_PARTS, command, settings_for, shell
 
 SIZES = [(32, 32), (20, 90), (301, 233), (1, 1), (47, 500), (640, 7)]
 RUNNER = """
@@ -29,6 +29,7 @@ outputs = {name: np.concatenate([each[name] for each in found]).tolist() for nam
 json.dump(outputs | session.get_modelmeta().custom_metadata_map, open(sys.argv[3], "w"))
 """
 MODELS = {
+    "ensemble": ("ensemble", TINY_ENSEMBLE),
     "padded": (
         "fedavg",
         TINY | {"keep_aspect": True, "local_steps": 20, "augment": {"crop": 1, "jitter": 0, "grayscale": 0}},

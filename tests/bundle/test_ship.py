@@ -12,7 +12,7 @@ from PIL import Image
 
 import feddg
 from feddg.study.fit import commit
-from tests.support import ENCODER, ROOT, TINY, TINY_PARTS, command, flags, site_names, write_images
+from tests.support import ENCODER, ROOT, TINY, TINY_ENSEMBLE, TINY_PARTS, command, flags, site_names, write_images
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +23,7 @@ BACKBONES = {
     "frozen_dinov2": TINY_PARTS,
     "frozen_siglip2": {"encoder.models": [ENCODER], "encoder.views": 1, "keep_aspect": True},
     "lora_siglip2": {"encoder.models": [ENCODER], "rounds": 1, "local_steps": 1},
+    "ensemble": TINY_ENSEMBLE,
     "control_cells": TINY_PARTS | {"rounds": 1},
     "distill": TINY_PARTS | {"rounds": 1, "parts.regions": "cells", "clients.share": 0.3},
 }

@@ -21,9 +21,9 @@ from feddg.flower.trust import foreign
 from feddg.methods.message import Message, tensor_bytes
 from feddg.privacy.policy import POLICY
 from feddg.privacy.secure_sum import public_key
-from feddg.settings.params import Params, nested
+from feddg.settings.params import Params
 from tests.sites import CONSENT
-from tests.support import ENCODER, ROOT, TINY, write_images
+from tests.support import TINY, tiny_default, write_images
 
 SITES = ("flat", "neon", "outline", "painted")
 THREE = ("flat", "neon", "painted")
@@ -108,10 +108,7 @@ def wired(message):
 
 def small_families(monkeypatch, names):
     """Make `auto` choose among these families, with tiny models, here and in `feddg.run`."""
-    values = yaml.safe_load((ROOT / "params.yaml").read_bytes()) | {"families": list(names)}
-    values["recipes"]["small"] |= nested(TINY | {"rounds": 1, "local_steps": 1})
-    values["recipes"]["encoder"]["encoder"]["models"] = [ENCODER]
-    params = Params.model_validate(values)
+    params = Params.model_validate(tiny_default(names))
     for module in ("flower.agreement", "flower.trust", "study.run"):
         monkeypatch.setattr(f"feddg.{module}.read_params", lambda *_: params)
 

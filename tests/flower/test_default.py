@@ -10,12 +10,16 @@ import feddg
 from feddg.errors import FedDGError
 from feddg.flower.agreement import STUDY, Agreement, read_agreement
 from feddg.flower.credentials import site_folder
+from feddg.flower.envelope import Model
 from feddg.flower.preview import what_would_leave
 from feddg.flower.server import RemoteSites, run_study
+from feddg.flower.site import Site
 from feddg.flower.traffic import HELD
 from feddg.flower.trust import foreign
+from feddg.methods.message import Refusal
 from feddg.privacy.audit import AUDIT, SUBGROUPS, read_log
-from feddg.study.select import Families
+from feddg.study.budget import affordable
+from feddg.study.rules import Decided
 from tests.flower.support import (
     QUICK,
     THREE,
@@ -30,7 +34,7 @@ from tests.sites import CONSENT
 from tests.support import ENCODER, TINY_ENCODER, command, same_bits, sites_of, stored_records
 
 pytestmark = pytest.mark.usefixtures("encoder")
-FAMILIES = ("frozen_siglip2", "small_fedavg")
+FAMILIES = ("frozen_depths", "ensemble")
 INIT = ("--server", "127.0.0.1:1", "--site", "a", "--site", "b", "--site", "c", "--class", "x", "--class", "y")
 
 
@@ -47,14 +51,14 @@ def test_the_default_ends_at_the_scores_and_models_of_one_process(tmp_path, monk
     run_study(study, post, out := tmp_path / "out")
     # After the greeting, 7 fits of each family at most, 3 controls of each, and one question about subgroups.
     trips = int(re.search(r"That took (\d+) round trips", capsys.readouterr().err)[1])
-    assert 20 < trips < min(80, len(post.seen))
+    assert 20 < trips < min(120, len(post.seen))
     local = feddg.run(data / "all.csv", tmp_path / "local", columns={"subgroup_columns": ["sex"]}, **question)
     ours, theirs = by_site(stored_records(out / "records")), by_site(local)
     assert ours.keys() == theirs.keys() == set(THREE)
     for site, record in ours.items():
         for key in ("choice", "setting", "selected", "summary", "threshold", "at_threshold", "subgroups"):
             assert record[key] == theirs[site][key], key
-        assert [each["experiment"] for each in record["choice"]["tried"]] == list(FAMILIES)
+        assert [each["experiment"] for each in record["choice"]["tried"]] == ["frozen_depths", "ensemble's network"]
         assert set(record["subgroups"]["sex"]) == {"F", "M"}
         alone = [
             {name: own["selected"] for name, own in each["controls"]["alone"].items()}
@@ -79,8 +83,8 @@ def test_the_budget_reaches_the_same_families_as_on_one_machine(drawn, dataset, 
         monkeypatch.setattr(
             sites, "minutes", lambda requests, own=own, minutes=minutes: own.append(minutes(requests)) or 0
         )
-        Families(study.candidates())._affordable(study.study(), sites, 1)
-        own.append(sites.images)
+        affordable(study.study(), sites, study.candidates(), 1)
+        own += [sites.images, sites.shapes(sites.names[1:])]
     here, there = asked.values()
     assert here == there
     assert here[0] > here[1] > 0
@@ -96,7 +100,8 @@ def test_a_family_that_a_policy_forbids_is_skipped_and_never_answered(drawn, tmp
     assert not post.replies_of("neon", "train")
     shown = what_would_leave(post.running["neon"])
     assert re.search(
-        r"(?s)Family frozen_siglip2.*moments: moments.*Family small_fedavg.*train: weights.*decline it", shown
+        r"(?s)Family frozen_depths.*moments: moments.*Family ensemble.*survey: survey.*train: weights.*decline it",
+        shown,
     )
 
     # A server that takes no notice is refused.
@@ -114,6 +119,20 @@ def test_trials_on_one_site_need_its_consent(drawn, tmp_path, monkeypatch, rules
     study = arrange(tmp_path / "s", drawn, "auto", {}, sites=THREE, rules=CONSENT | rules)
     with pytest.raises(FedDGError, match=f"before the first round.*{cause}"):
         run_study(study, Direct(tmp_path / "s"), tmp_path / "out")
+
+
+@pytest.mark.parametrize("decided", [{"network": "large"}, {"rounds": 4}])
+def test_a_site_takes_no_setting_that_its_study_does_not_leave_open(decided, drawn, tmp_path, monkeypatch):
+    small_families(monkeypatch, FAMILIES)
+    arrange(tmp_path / "s", drawn, "auto", {})
+    ensemble = Site(site_folder(tmp_path / "s", "neon"), [ENCODER]).families[1]
+
+    def settings(**values):
+        return ensemble.settings_for(Model(seed=0, alone=False, balanced=False, family=1, decided=Decided(**values)))
+
+    assert (settings(size=96).trained_size, settings(rounds=2).rounds) == (96, 2)
+    with pytest.raises(Refusal, match="does not leave that setting"):
+        settings(**decided)
 
 
 def test_a_sites_sums_travel_once_for_all_fits(drawn, tmp_path, capsys):
@@ -160,7 +179,7 @@ def test_init_writes_the_default_with_its_question(tmp_path, capsys):
     study = read_agreement(site_folder(tmp_path / "a", "b"))
     assert (study.experiment, study.question.sensitivity, study.subgroups, study.budget) == ("auto", 0.9, ("sex",), 5)
     assert not command(capsys, "flower", "init", tmp_path / "b", *INIT, "-S", "privacy.masking=true")[0]
-    assert yaml.safe_load((tmp_path / "b/server" / STUDY).read_text())["experiment"] == "frozen_siglip2"
+    assert yaml.safe_load((tmp_path / "b/server" / STUDY).read_text())["experiment"] == "frozen_depths"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from feddg.study.job import run_job
 from tests.support import (
     TINY,
     TINY_ENCODER,
+    TINY_ENSEMBLE,
     TINY_PARTS,
     job_for,
     result_of,
@@ -34,6 +35,8 @@ SPECIAL = {
     "weighted_ridge": ("frozen_siglip2", TINY_ENCODER),
     "ridge_fedavg": ("lora_mcsad_siglip2", TINY_ENCODER),
     "private_means": ("private_siglip2", TINY_ENCODER),
+    "heads_fedavg": ("ensemble", TINY_ENSEMBLE | {"components": []}),
+    "survey": ("ensemble", TINY_ENSEMBLE),
     "teacher": ("student_siglip2", TINY_ENCODER | TINY),
 }
 # Two only carry messages for other methods, and one trains nothing.

@@ -1,4 +1,4 @@
-"""`feddg run` without an experiment."""
+"""The choice among families of models that compete."""
 
 import shutil
 from dataclasses import replace
@@ -18,7 +18,6 @@ from feddg.study.spec import Candidate, Study
 from tests.support import (
     ENCODER,
     PRESETS,
-    ROOT,
     TINY,
     TINY_ENCODER,
     assert_bundle_gives_record,
@@ -26,6 +25,7 @@ from tests.support import (
     job_for,
     site_names,
     sites_of,
+    tiny_default,
     write_images,
 )
 
@@ -42,9 +42,7 @@ def families(dataset, encoder):
 
 @pytest.fixture(scope="module")
 def params(tmp_path_factory):
-    values = yaml.safe_load((ROOT / "params.yaml").read_bytes()) | {"families": ["small_fedavg", "frozen_siglip2"]}
-    values["recipes"]["small"] |= nested(TINY | {"rounds": 1})
-    values["recipes"]["encoder"]["encoder"]["models"] = [ENCODER]
+    values = tiny_default(["small_fedavg", "frozen_siglip2"])
     (file := tmp_path_factory.mktemp("params") / "params.yaml").write_text(yaml.safe_dump(values))
     return file
 

@@ -34,7 +34,7 @@ def test_every_bundle_and_its_onnx_file_give_what_was_recorded(tmp_path, capsys)
     assert command(capsys, "run", data, "--out", out)[0] == 0
     records = [json.loads(file.read_text()) for file in out.glob("records/*.json")]
     assert len(records) == 3
-    assert any(each["choice"]["chosen"] != each["choice"]["tried"][-1]["experiment"] for each in records)
+    assert {each["choice"]["chosen"] for each in records} <= {"frozen_depths", "ensemble"}
     for record in records:
         bundle, paths, recorded = assert_bundle_gives_record(out, record, data, TOLERANCE)
         found = onnx_probabilities(bundle, tmp_path / "model.onnx", paths)

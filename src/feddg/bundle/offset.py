@@ -11,8 +11,9 @@ from scipy.special import softmax
 
 # The part that is removed when in doubt, without and with known shares of the classes.
 _PART, _PART_WITH_SHARES = 0.5, 0.6
-# The mean's length against the logits' spread. Where nine in ten images are of one class, it is usually above these.
-_TAPER = (0.7, 1.0)
+# Two signs of a site that is mostly one class: the mean's length against the logits' spread, and how far the commonest
+# prediction's share lies from even towards all. The part falls to nothing between each one's two values.
+_FAR, _ONE_SIDED = (0.55, 0.8), (0.45, 0.6)
 # Between these values of `_distinctness`, the part rises to the whole.
 _DISTINCT = (0.45, 0.7)
 _ITERATIONS, _DRAWS = 200, 4000
@@ -31,7 +32,9 @@ def site_offset(logits: np.ndarray, shares: np.ndarray | None = None) -> Offset:
     if spread < 1e-6:
         return Offset(mean, 0)
     if shares is None:
-        offset, part = mean, float(np.interp(np.linalg.norm(mean) / spread, _TAPER, (_PART, 0)))
+        even, commonest = 1 / len(mean), np.bincount(logits.argmax(axis=1)).max() / len(logits)
+        signs = {_FAR: np.linalg.norm(mean) / spread, _ONE_SIDED: (commonest - even) / (1 - even)}
+        offset, part = mean, min(float(np.interp(sign, limits, (_PART, 0))) for limits, sign in signs.items())
     else:
         offset, part = _offset_for(logits, shares), _PART_WITH_SHARES
     return Offset(offset, float(np.interp(_distinctness(logits - mean), _DISTINCT, (part, 1))))

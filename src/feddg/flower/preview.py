@@ -52,7 +52,7 @@ def what_would_leave(site: Site) -> str:
         names = ", ".join(family.candidate.name for family in site.families)
         lines += [
             f"The study tries these families in order, as far as its budget goes: {names}.",
-            "Each is trained with each site, and each pair of sites, left out, and scored at those.",
+            "Each is trained with each site, and with pairs of sites or groups of them, left out, and scored at those.",
             f"\nFamily {first.candidate.name}",
         ]
     sent, refusals = _of_family(site, first, first.sides(policy))

@@ -14,12 +14,13 @@ from feddg.models.resnet18 import levelled
 from feddg.pretrained.encoder import resized
 from feddg.pretrained.options import IMAGE_SIZE, EncoderOptions
 
-_NETWORKS = {"small": "resnet18_short", "large": "timm:convnext_tiny.fb_in22k"}
+_NETWORKS = {"small": "resnet18_short", "large": "timm:convnext_tiny.fb_in22k", "tiny": "tiny_cnn"}
 
 
 class EnsembleOptions(ProbeOptions):
-    # The network that trains: `small` is ResNet-18 without its last stage, and `large` is ConvNeXt-T.
-    network: Literal["small", "large"] = "small"
+    # The network that trains: `small` is ResNet-18 without its last stage, `large` is ConvNeXt-T, and `tiny` is
+    # `tiny_cnn`, for quick trials.
+    network: Literal["small", "large", "tiny"] = "small"
     # The side of the network's input, in pixels. The encoder always sees 224.
     size: int = Field(64, ge=16, le=IMAGE_SIZE)
     # The network's weight in the mean of the two members' logits. Training does not depend on it.

@@ -16,7 +16,8 @@ SIGLIP = "google/siglip2-base-patch16-224"
 
 
 def test_the_default_needs_the_weights_of_all_its_families():
-    assert needed_weights(candidate_settings(None)) == ["facebook/dinov2-small", SIGLIP, "microsoft/resnet-18"]
+    assert needed_weights(candidate_settings(None, with_gpu=False)) == [SIGLIP, "microsoft/resnet-18"]
+    assert "timm/convnext_tiny.fb_in22k" in needed_weights(candidate_settings(None, with_gpu=True))
 
 
 def test_saved_weights_are_all_that_a_site_needs(tmp_path, capsys, encoder, monkeypatch):

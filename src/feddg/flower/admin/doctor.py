@@ -13,6 +13,7 @@ import httpx
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE
 
 from feddg.bundle.inputs import image_sizes
+from feddg.compute.device import usable_cards
 from feddg.core.text import some
 from feddg.flower import node
 from feddg.flower.admin.certificates import AUTHORITY, SOON
@@ -43,7 +44,7 @@ def examine(folder: Path, allowed: Collection[str] = ()) -> list[Finding]:
     """Return the findings. A check that needs one which has failed gives none."""
     check_trust(agreement := read_agreement(folder), allowed)
     read_policy(folder)
-    candidates = candidate_settings(agreement)
+    candidates = candidate_settings(agreement, with_gpu=bool(usable_cards()))
     local = [weights := _weights(folder, candidates), _disk(folder, candidates)]
     findings = list(_route(agreement))
     if not any(each.failed for each in findings):

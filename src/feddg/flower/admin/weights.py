@@ -14,13 +14,15 @@ from feddg.pretrained.hub import FILE_NAME, PINNED, SAM_WEIGHTS, from_hub, local
 from feddg.pretrained.text import has_text_tower
 from feddg.settings.params import AUTO, read_params
 from feddg.settings.resolve import Settings
+from feddg.study.rules import Decided
 from feddg.study.run import selection_of
 
 
-def candidate_settings(agreement: Agreement | None) -> list[Settings]:
+def candidate_settings(agreement: Agreement | None, *, with_gpu: bool) -> list[Settings]:
     """Return the settings of each family that a study may train, or that the default may."""
     candidates = agreement.candidates() if agreement else selection_of(read_params(), AUTO, {}, "", None).candidates
-    return [each.settings for each in candidates]
+    large = [each.decided(Decided(network="large")) for each in candidates if with_gpu and "network" in each.open]
+    return [each.settings for each in candidates] + large
 
 
 def needed_weights(candidates: list[Settings]) -> list[str]:
@@ -43,7 +45,7 @@ def save_weights(folder: Path | None, out: Path, allowed: Collection[str] = ()) 
     """Copy all that the study in `folder` would download into `out`, as FEDDG_WEIGHTS lays it out."""
     if agreement := read_agreement(folder) if folder else None:
         check_trust(agreement, allowed)
-    candidates, lines = candidate_settings(agreement), []
+    candidates, lines = candidate_settings(agreement, with_gpu=True), []
     frozen = {name for each in candidates for name in each.frozen_models}
     for name in needed_weights(candidates):
         if _is_file(name):
