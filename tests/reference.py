@@ -21,7 +21,7 @@ from feddg.data.listing.files import scan_folder
 from feddg.methods import METHODS
 from feddg.study import fit
 from feddg.study.job import run_job
-from tests.support import ENCODER, TINY, TINY_ENCODER, TINY_ENSEMBLE, TINY_PARTS, job_for, role_of, write_untrained
+from tests.support import ENCODER, TINY, TINY_ENCODER, TINY_PARTS, job_for, role_of, write_untrained
 
 FILE = Path(__file__).with_name("reference.json")
 # Of the change in the weights, relative to its length; and of each loss, relative if it is above 1.
@@ -53,9 +53,9 @@ _OPTIONS = {
     "scaffold": {"rounds": 3, "clients.share": 0.7},
 }
 _OWN_CASE = ("distill", "fedavg", "heads", "ridge", "styles", "weighted_ridge", "ridge_fedavg", "teacher")
-_OWN_CASE += ("heads_fedavg", "survey")
-# One has noise that no seed fixes, and one changes no weight.
-NO_CASE = ("private_means", "zero_shot")
+# One has noise that no seed fixes, and one changes no weight. The last two start an untrained network's head from
+# features that barely vary, which magnifies rounding.
+NO_CASE = ("private_means", "zero_shot", "heads_fedavg", "survey")
 
 # Case -> experiment, settings
 CASES = {
@@ -77,10 +77,6 @@ CASES = {
         TINY_ENCODER | {"options.ridge_fedavg": _ONE_HEAD, "optimizer.name": "sgd", "optimizer.lr": 0.5},
     ),
     "teacher": ("student_siglip2", TINY_ENCODER | _TINY | {"options.teacher": _ONE_HEAD}),
-    "ensemble": (
-        "ensemble",
-        TINY_ENSEMBLE | {"options.heads_fedavg": _ONE_HEAD, "optimizer.name": "sgd", "optimizer.lr": 0.05},
-    ),
     "ccnet": ("fedavg_ccnet", _PARTS),
     "am_ccnet": ("am_ccnet", _PARTS | {"options.am.probability": 1}),
     "distill": ("distill", _PARTS | {"rounds": 1}),

@@ -18,8 +18,8 @@ from feddg.flower.traffic import HELD
 from feddg.flower.trust import foreign
 from feddg.methods.message import Refusal
 from feddg.privacy.audit import AUDIT, SUBGROUPS, read_log
-from feddg.study.budget import affordable
-from feddg.study.rules import Decided
+from feddg.study.default.budget import affordable
+from feddg.study.default.rules import Decided
 from tests.flower.support import (
     QUICK,
     THREE,

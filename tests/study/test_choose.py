@@ -11,9 +11,9 @@ from feddg.data.ingest import ingest
 from feddg.data.listing.files import scan_folder
 from feddg.settings.params import nested
 from feddg.settings.resolve import Settings
-from feddg.study import select as choosing
 from feddg.study.conformance import _with_other_target
 from feddg.study.cost import minutes_of
+from feddg.study.default import select as choosing
 from feddg.study.spec import Candidate, Study
 from tests.support import (
     ENCODER,

@@ -16,12 +16,12 @@ from feddg.data.ingest import ingest
 from feddg.data.listing.files import scan_folder
 from feddg.data.shapes import Shapes
 from feddg.settings.params import AUTO, Params
-from feddg.study import provisional
-from feddg.study.budget import affordable
-from feddg.study.rules import Rules, network_share
+from feddg.study.default import provisional
+from feddg.study.default.budget import affordable
+from feddg.study.default.rules import Rules, network_share
+from feddg.study.default.trials import plan_member, plan_trial
 from feddg.study.run import selection_of
 from feddg.study.spec import Study
-from feddg.study.trials import plan_member, plan_trial
 from tests.support import PRESETS, assert_bundle_gives_record, site_names, sites_of, tiny_default, write_images
 
 pytestmark = pytest.mark.usefixtures("encoder")

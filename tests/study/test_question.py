@@ -14,7 +14,7 @@ from feddg.metrics.clustering import score_subgroups
 from feddg.metrics.thresholds import Target, counts_at, predictive_values
 from feddg.records.record import Question, as_subgroups
 from feddg.records.subgroups import findings
-from feddg.study.select import score_trials
+from feddg.study.default.select import score_trials
 from tests.patches import picture, write_site, write_sites
 from tests.support import ENCODER, TINY, command, flags, stored_records, write_images
 

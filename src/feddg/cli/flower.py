@@ -41,9 +41,9 @@ app = typer.Typer(
 
 Experiment = Annotated[
     str | None,
-    Option(help="A name from params.yaml, or NAME+METHOD. By default, or with auto, the source sites choose."),
+    Option(help="A name from params.yaml, or NAME+METHOD. By default, or with auto, the sources shape an ensemble."),
 ]
-Budget = Annotated[float | None, Option(help="Minutes of two cores for choosing a model, as for `feddg run`.")]
+Budget = Annotated[float | None, Option(help="Minutes of two cores for the default model, as for `feddg run`.")]
 Out = Annotated[Path, Option(help="The folder for results, the report and the models.")]
 Controls = Annotated[bool, Option(help="Also train each site alone, and score its model at the others.")]
 SiteFolder = Annotated[Path, Argument(help="This site's folder from `init`.")]

@@ -37,7 +37,7 @@ def run(
     out: Annotated[Path, Option(help="The folder for results, the report and the models.")],
     experiment: Annotated[
         list[str] | None,
-        Option(help="A name from params.yaml, or NAME+METHOD. Repeatable. By default the source sites choose one."),
+        Option(help="A name from params.yaml, or NAME+METHOD. Repeatable. Else the sources shape an ensemble."),
     ] = None,
     held_out: Annotated[list[str] | None, Option(help="Leave out only this domain. Repeatable.")] = None,
     assignments: Assignments = None,
@@ -51,7 +51,7 @@ def run(
     budget: Annotated[
         float | None,
         Option(
-            help="Minutes of two cores for choosing a model. By default 20 for each 1,500 images, "
+            help="Minutes of two cores for the default model. By default 20 for each 1,500 images, "
             "and 100 times that with a GPU."
         ),
     ] = None,

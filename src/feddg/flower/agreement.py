@@ -17,7 +17,7 @@ from feddg.settings.experiments import experiment_layers, family_layers
 from feddg.settings.params import AUTO, Layer, dotted, lookup, nested, read_params, read_yaml
 from feddg.settings.resolve import Settings
 from feddg.settings.versions import code_hash
-from feddg.study.select import Families
+from feddg.study.default.select import Families
 from feddg.study.spec import Candidate, Fixed, Study
 
 STUDY = "study.yaml"
@@ -33,7 +33,7 @@ class Agreement(Options):
     sites: tuple[str, ...] = Field(min_length=2)
     # The names of the classes. A site may lack a class, but may not add one.
     classes: tuple[str, ...] = Field(min_length=2)
-    # The experiment to run. With `auto`, each fold's source sites choose a family of models, as in `feddg run`.
+    # The experiment to run. With `auto`, each fold's source sites shape the default model, as in `feddg run`.
     experiment: str
     # Changes to its settings, with dotted keys as after `-S`.
     settings: Layer = {}
@@ -99,7 +99,7 @@ class Agreement(Options):
         elif _privacy(self.settings).hides:
             raise FedDGError(
                 "a study with masks or noise cannot choose among families, since that compares each site's own scores: "
-                "name an --experiment, such as private_siglip2 for noise or frozen_siglip2 for masks alone"
+                "name an --experiment, such as private_siglip2 for noise or frozen_depths for masks alone"
             )
         else:
             layers = family_layers(read_params(), nested(self.settings), "")

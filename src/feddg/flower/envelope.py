@@ -9,7 +9,7 @@ from feddg.data.shapes import Shapes
 from feddg.flower.overview.profile import Profile
 from feddg.methods.message import Strict
 from feddg.privacy.disclosure import Sums
-from feddg.study.rules import Decided
+from feddg.study.default.rules import Decided
 
 # Keys of a message's metadata: the server's envelope, and why a site will not or cannot answer.
 ENVELOPE, REFUSED = "envelope", "refused"

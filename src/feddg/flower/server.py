@@ -38,9 +38,9 @@ from feddg.records.fit import Fit
 from feddg.records.record import DataFacts, Hardware, Question, Record
 from feddg.settings.resolve import Settings
 from feddg.study.cost import Load, minutes_of_loads
+from feddg.study.default.rules import Decided
 from feddg.study.fit import Fitter, data_facts, settings_key
 from feddg.study.output import check_output, publish
-from feddg.study.rules import Decided
 from feddg.study.run_store import RunStore
 from feddg.study.sites import Request, Sites
 

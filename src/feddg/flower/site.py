@@ -56,7 +56,7 @@ from feddg.privacy.guard import Guard, Outcome
 from feddg.privacy.policy import Policy, read_policy
 from feddg.privacy.secure_sum_server import is_opening
 from feddg.privacy.spending import IMAGES, Spending, site_name
-from feddg.study.rules import Decided
+from feddg.study.default.rules import Decided
 
 
 def trusted_agreement(folder: Path, allowed: Collection[str]) -> Agreement:

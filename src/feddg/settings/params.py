@@ -15,7 +15,7 @@ from feddg.errors import FedDGError, suggestion
 
 Layer = dict[str, Any]
 
-# The experiment that chooses among the `families`.
+# The experiment that tries the `families`.
 AUTO = "auto"
 _NOT_SETTINGS = ("recipe", "extends", "benchmarks", "datasets")
 # The data set `demo` has five classes in each of four domains.
@@ -107,7 +107,7 @@ class Params(Options):
     recipes: dict[str, Layer]
     # By name, a `recipe` and any settings of the experiment's own. It may also have `datasets` and `benchmarks`.
     experiments: dict[str, Layer]
-    # The experiments that `feddg run` chooses among, in the order that it tries them.
+    # The experiments that `feddg run` tries, in order. It takes an ensemble among them, or else the best.
     families: tuple[str, ...] = ()
     # By name, tables of your own. `tables.yaml` in an output folder has the same form.
     tables: dict[str, Table] = {}

@@ -17,10 +17,10 @@ from feddg.records.fit import Fit
 from feddg.records.record import Question, as_subgroups
 from feddg.settings.resolve import Settings
 from feddg.study.cost import feature_minutes, minutes_of
+from feddg.study.default.provisional import show_provisional
 from feddg.study.execute import missing_rows, one_per_cache, try_jobs, work_left_by
 from feddg.study.gains import with_gains
 from feddg.study.job import Job, source_classes
-from feddg.study.provisional import show_provisional
 from feddg.study.sites import GPU_SPEEDUP, Request, Sites
 
 _BF16_SPEEDUP = 2.5

@@ -22,10 +22,10 @@ from feddg.errors import FedDGError
 from feddg.records.record import Record
 from feddg.settings.experiments import experiment_layers, family_layers
 from feddg.settings.params import AUTO, Layer, Params, lookup, nested, read_params
+from feddg.study.default.select import Families
 from feddg.study.local import LocalSites
 from feddg.study.output import check_output, publish
 from feddg.study.search import Tuning, check_ranges
-from feddg.study.select import Families
 from feddg.study.space import Space
 from feddg.study.spec import Candidate, Fixed, Selection, Study
 
@@ -53,9 +53,9 @@ def run(
 ) -> list[dict[str, Any]]:
     """Leave each domain out in turn, or those in `held_out`, and return the record of each run.
 
-    Without `experiment` it chooses a family for each fold, within `budget` minutes. Several experiments are all run,
-    and the last one's models are kept in `model/`. `settings` maps dotted keys to values. `final` also trains on all
-    domains, which is the default without `held_out`. `name` labels the runs in place of the experiment's name.
+    Without `experiment` it shapes the default model for each fold, within `budget` minutes. Several experiments are
+    all run, and the last one's models are kept in `model/`. `settings` maps dotted keys to values. `final` also trains
+    on all domains, which is the default without `held_out`. `name` labels the runs in place of the experiment's name.
     `sensitivity` or `specificity` makes finding the class `positive` at that rate the study's question.
     """
     held_out = [held_out] if isinstance(held_out, str) else held_out

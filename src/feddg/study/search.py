@@ -12,10 +12,10 @@ from feddg.errors import Diverged, FedDGError, require_extra, suggestion
 from feddg.metrics.summary import Metric
 from feddg.records.record import Search, Trial
 from feddg.settings.params import dotted
+from feddg.study.default.trials import Score, check_may_leave_out, plan_trial, score_trials
 from feddg.study.sites import Sites
 from feddg.study.space import AT_ONCE, Space, Values, optuna_values, random_values
 from feddg.study.spec import Candidate, Chosen, Fold, Selection, Study
-from feddg.study.trials import Score, check_may_leave_out, plan_trial, score_trials
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from feddg.settings.params import Layer, lookup, merged
 from feddg.settings.resolve import Settings, resolve
 from feddg.settings.versions import method_version
 from feddg.study.controls import alone_requests, merge_alone, with_controls
-from feddg.study.rules import Decided, Rules, open_fields
+from feddg.study.default.rules import Decided, Rules, open_fields
 from feddg.study.sites import Request, Sites
 
 # The site that is left out, or None for the model that trains on all.

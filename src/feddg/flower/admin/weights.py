@@ -14,7 +14,7 @@ from feddg.pretrained.hub import FILE_NAME, PINNED, SAM_WEIGHTS, from_hub, local
 from feddg.pretrained.text import has_text_tower
 from feddg.settings.params import AUTO, read_params
 from feddg.settings.resolve import Settings
-from feddg.study.rules import Decided
+from feddg.study.default.rules import Decided
 from feddg.study.run import selection_of
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from feddg.study.controls import control_requests
 from feddg.study.cost import feature_minutes
-from feddg.study.rules import SIZES, Rules
+from feddg.study.default.rules import SIZES, Rules
+from feddg.study.default.trials import plan_network, plan_trial
 from feddg.study.sites import GPU_SPEEDUP, Request, Sites
 from feddg.study.spec import Candidate, Fold, Study, sources_of
-from feddg.study.trials import plan_network, plan_trial
 
 # The default budget: so many minutes for each so many images.
 _MINUTES, _IMAGES = 20, 1500

@@ -10,11 +10,11 @@ from feddg.core.text import counted
 from feddg.metrics.summary import Metric, merit
 from feddg.records.record import Choice, Question, Skipped, Tried
 from feddg.settings.versions import method_version
-from feddg.study import rules
-from feddg.study.budget import affordable, all_requests, default_minutes
+from feddg.study.default import rules
+from feddg.study.default.budget import affordable, all_requests, default_minutes
+from feddg.study.default.trials import Score, check_may_leave_out, plan_member, plan_network, plan_trial, score_trials
 from feddg.study.sites import Sites
 from feddg.study.spec import Candidate, Chosen, Fold, Selection, Study, sources_of
-from feddg.study.trials import Score, check_may_leave_out, plan_member, plan_network, plan_trial, score_trials
 
 # A family that scores this on left-out sources leaves later ones too little to gain for their time.
 _ENOUGH = 98.0

@@ -1,0 +1,1 @@
+"""The default command: its rules, its budget, and how the sources weigh or choose models."""
