@@ -152,9 +152,10 @@ def test_a_provisional_estimate_comes_first_and_changes_and_leaves_nothing(
     plain, quiet, encoded = run("plain")
     # As if an image took four seconds.
     monkeypatch.setattr(provisional, "feature_minutes", lambda _, images: images / 15)
+    monkeypatch.setattr("feddg.study.local.LocalSites._speed", lambda *_: 1)
     record, printed, with_sample = run("long")
     assert "rovisional" not in quiet
-    assert re.search(r"(?s)from (15|30) images.*Provisional: a balanced accuracy of about \d+%.*Trying", printed)
+    assert re.search(r"(?s)from 30 images.*Provisional: a balanced accuracy of about \d+%.*Trying", printed)
     assert with_sample == encoded == 60
     assert record["selected"]["confusion"] == plain["selected"]["confusion"]
     texts = [

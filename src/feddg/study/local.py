@@ -59,8 +59,7 @@ class LocalSites(Sites):
         return {site: Shapes.of_site(list(items)) for site, items in by_site}
 
     def preview(self, request: Request) -> None:
-        if not self.has_gpu:
-            show_provisional(self.job(request), self.work, self.workers)
+        show_provisional(self.job(request), self.work, self.workers, self._speed(request.settings))
 
     def minutes_left(self, requests: Sequence[Request]) -> float:
         jobs = [self.job(request) for request in {each.identity: each for each in requests}.values()]
@@ -69,8 +68,13 @@ class LocalSites(Sites):
         for job in one_per_cache(jobs):
             missing = self.workers.all(missing_rows, [(job.dataset, job.settings, self.work)])[0]
             minutes -= feature_minutes(job.settings, self.images - len(missing))
-        faster = _BF16_SPEEDUP if select_device(requests[0].settings.precision).precision == "bf16" else 1
-        return max(minutes, 0) / (GPU_SPEEDUP if self.has_gpu else faster * self.workers.count / 2)
+        return max(minutes, 0) / self._speed(requests[0].settings)
+
+    def _speed(self, settings: Settings) -> float:
+        """Return about how many times as fast the workers are as two cores without bf16."""
+        if self.has_gpu:
+            return GPU_SPEEDUP
+        return self.workers.count / 2 * (_BF16_SPEEDUP if select_device(settings.precision).precision == "bf16" else 1)
 
     def can_validate(self, sources: Sequence[str], settings: Settings) -> bool:
         return any(self._split(settings)[site]["validation"] for site in sources)

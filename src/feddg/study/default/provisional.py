@@ -30,23 +30,26 @@ from feddg.study.cost import feature_minutes
 from feddg.study.execute import fill_cache
 from feddg.study.job import Job
 
-# In minutes of two cores without bf16: what the sample's features take, and what all must take for it to be worth it.
+# In minutes: what the sample's features take, and what all must take for it to be worth it.
 _SAMPLE_MINUTES, _LONG_MINUTES = 2, 3.5
 # From so many images it is judged how much of the cache is filled.
 _PROBED = 200
 
 
-def show_provisional(job: Job, work: Path, workers: Workers) -> None:
-    """Say how a head on a sample's features scores at sites that it has not seen, unless the real one comes soon."""
+def show_provisional(job: Job, work: Path, workers: Workers, speed: float) -> None:
+    """Say how a head on a sample's features scores at sites that it has not seen, unless the real one comes soon.
+
+    `speed` is the workers', against two cores without bf16.
+    """
     if job.settings.backbone_type is not Probe or job.settings.encoder is None:
         return
-    dataset, cores = job.dataset, min(workers.count, 2) / 2
+    dataset = job.dataset
     probed = np.unique(np.linspace(0, len(dataset.items) - 1, _PROBED).astype(int))
     lacking = workers.all(_lacking_share, [(dataset, job.settings, work, probed)])[0]
-    if feature_minutes(job.settings, round(lacking * len(dataset.items))) <= _LONG_MINUTES * cores:
+    if feature_minutes(job.settings, round(lacking * len(dataset.items))) <= _LONG_MINUTES * speed:
         return
     settings = job.settings.model_copy(update={"encoder": job.settings.encoder.model_copy(update={"views": 0})})
-    rows = sample_rows(dataset, int(_SAMPLE_MINUTES * cores / feature_minutes(settings, 1)))
+    rows = sample_rows(dataset, int(_SAMPLE_MINUTES * min(speed, 1) / feature_minutes(settings, 1)))
     say(f"A provisional estimate comes first, from {len(rows):,} images whose features the full run reuses.")
     fill_cache(dataset, settings, work, workers, rows)
     if scores := workers.all(_scores, [(dataset, settings, work, rows)])[0]:

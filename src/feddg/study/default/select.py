@@ -85,11 +85,12 @@ class Families(Selection):
             check_may_leave_out(candidate.settings)
 
     def choose(self, study: Study, sites: Sites) -> dict[Fold, Chosen]:
+        # It comes first, since with very many images even the planning takes minutes.
+        sites.preview(study.request(sites, replace(self.candidates[0], rules=rules.Rules()), sites.names))
         minutes = default_minutes(sites) if self._minutes is None else self._minutes
         allowed = {each.name: each for each in affordable(study, sites, self.candidates, minutes)}
         first = allowed[self.candidates[0].name]
         _announce(study, sites, list(allowed.values()), minutes)
-        sites.preview(study.request(sites, first, sites.names))
         if len(allowed) > 1 and not first.settings.takes_steps:
             _show_first_answer(study, sites, first)
         contests = {
@@ -182,7 +183,7 @@ def _weigh(study: Study, sites: Sites, ensemble: Candidate, first: Candidate, co
     plans = {
         fold: [plan_member(study, sites, first, fold), plan_network(study, sites, ensemble, fold)]
         for fold, contest in contests.items()
-        if first is not ensemble and contest.ranked_as not in ("ece", "loss")
+        if not first.settings.takes_steps and contest.ranked_as not in ("ece", "loss")
     }
     weighed = [fold for fold, both in plans.items() if all(both)]
     flat = [plan for fold in weighed for plan in plans[fold]]
