@@ -216,7 +216,7 @@ def test_the_choice_the_gain_of_adapting_and_the_notes_show(study, tmp_path):
         "from 70.0% to 91.0% with 5 labelled",
         "frozen in 3 of 3 runs",
         "48.0",
-        "lora was not tried, as too slow",
+        "lora was not used, as too slow",
     ):
         assert text in page
     for text in (said(records), *((tmp_path / name).read_text() for name in ("results.csv", "tables.md"))):

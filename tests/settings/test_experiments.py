@@ -25,6 +25,6 @@ def test_no_experiment_may_take_the_defaults_name(tmp_path):
 
 
 def test_the_default_refuses_options_that_none_of_its_models_has():
-    assert family_layers(PRESETS, {"options": {"csa": {"eta": 0.5}}}, "")
+    assert family_layers(PRESETS, {"options": {"survey": {"turn": False}}}, "")
     with pytest.raises(FedDGError, match=r"options\.ridge: name an --experiment"):
         family_layers(PRESETS, {"options": {"ridge": {"balanced": True}}}, "")

@@ -19,9 +19,11 @@ _OUTSIDE = "Its scores are in the run's report, and outside that guarantee. Noth
 
 def model_card(description: Description, facts: Facts, estimates: Sequence[Record]) -> str:
     """Return the card of a trained model. `estimates` are the runs of the same setting that each left a domain out."""
+    is_chosen = sum(point.source_val is not None for point in facts.curve) > 1 or len(facts.curve) == 1
+    rule = "chosen on source validation" if is_chosen else "the last, scored on source validation"
     made = [
         f"Setting: {describe_setting(facts)}",
-        f"Checkpoint: round {facts.selected_round}, chosen on source validation ({facts.source_val:.1f}%)",
+        f"Checkpoint: round {facts.selected_round}, {rule} ({facts.source_val:.1f}%)",
     ]
     if choice := facts.choice:
         tried = ", ".join(f"{trial.experiment} {trial.score:.1f}" for trial in choice.tried)

@@ -254,7 +254,9 @@ def describe_setting(record: Facts) -> str:
     phrases = {
         settings.backbone: True,
         f"{image_size(record)} px": True,
-        f"its network at {network.get('size')} px with a weight of {network.get('share')}": bool(network),
+        f"its network at {network.get('size')} px": bool(network),
+        # The default's weight differs in each fold, and stands among its decisions.
+        f"with a weight of {network.get('share')}": bool(network) and not record.choice,
         f"{counted(main_rounds(record), 'round')} of {local}, batch {settings.batch_size}": has_steps,
         f"{optimizer.name} at {optimizer.lr:g}": has_steps,
         "frozen BatchNorm": has_steps and settings.freeze_batch_norm,

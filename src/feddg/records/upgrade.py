@@ -35,7 +35,9 @@ def upgraded(content: Layer) -> Layer:
     content = dict(content)
     with suppress(KeyError, TypeError, ValueError, IndexError, ZeroDivisionError):
         settings = content["settings"]
-        later = {"options": {"ridge": {"balanced": None}}} if settings["aggregator"] == "ridge" else {}
+        later: Layer = {"options": {"ridge": {"balanced": None}}} if settings["aggregator"] == "ridge" else {}
+        if settings.get("encoder"):
+            later["encoder"] = {"depths": []}
         # The record's own keys come first too, so that they keep their order.
         content["settings"] = merged([settings, LATER_SETTINGS, later, settings])
         if content["format"] < 3 and settings["augment"]["crop"] < 1 and settings["image_size"]:

@@ -177,15 +177,16 @@ class Findings:
         return self._table("choice", "What was tried", ["Without", "Chosen", *names], rows, note, rule)
 
     def decided(self) -> Table:
-        sites = defaultdict(list)
+        reasons = defaultdict[tuple[str, str], dict[str, str]](dict)
         for record in self.records:
             for each in record.decisions:
-                sites[each.what, each.value, each.why].append(record.held_out)
-        order, every = list(dict.fromkeys(what for what, _, _ in sites)), {record.held_out for record in self.records}
-        rows = [
-            [what, value, "any site" if {*own} == every and len(every) > 1 else ", ".join(dict.fromkeys(own)), why]
-            for (what, value, why), own in sorted(sites.items(), key=lambda pair: order.index(pair[0][0]))
-        ]
+                reasons[each.what, each.value][record.held_out] = each.why
+        order, sites = list(dict.fromkeys(what for what, _ in reasons)), {record.held_out for record in self.records}
+        rows = []
+        for (what, value), own in sorted(reasons.items(), key=lambda pair: order.index(pair[0][0])):
+            site, why = next(iter(own.items()))
+            example = why if len(set(own.values())) == 1 else f"without {site}, for one, {why}"
+            rows.append([what, value, "any site" if len(own) == len(sites) > 1 else ", ".join(own), example])
         rule = "By fixed rules, from each run's training sites alone."
         return self._table("decided", "What was decided", ["Setting", "Decided", "Without", "Why"], rows, "", rule)
 

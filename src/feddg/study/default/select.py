@@ -61,8 +61,8 @@ class _Contest:
             free = "specificity" if self.question.sensitivity else "sensitivity"
             measure = f'{free} at {self.question.target} for "{self.question.positive}",'
         if self.ensemble and not self.networks:
-            return "equal weights for its members, which no left-out source site compared"
-        aim = f"its members' weights from their {measure}" if self.ensemble else f"the best {measure}"
+            return "fixed weights for its members, which no left-out source site compared"
+        aim = f"its members' {measure}" if self.ensemble else f"the best {measure}"
         if self.left_out > 1:
             return f"{aim} with {self.left_out} source sites left out in turn"
         if self.left_out:
