@@ -186,7 +186,7 @@ class Findings:
         for (what, value), own in sorted(reasons.items(), key=lambda pair: order.index(pair[0][0])):
             site, why = next(iter(own.items()))
             example = why if len(set(own.values())) == 1 else f"without {site}, for one, {why}"
-            rows.append([what, value, "any site" if len(own) == len(sites) > 1 else ", ".join(own), example])
+            rows.append([what, value, "each in turn" if len(own) == len(sites) > 1 else ", ".join(own), example])
         rule = "By fixed rules, from each run's training sites alone."
         return self._table("decided", "What was decided", ["Setting", "Decided", "Without", "Why"], rows, "", rule)
 
