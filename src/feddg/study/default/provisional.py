@@ -55,7 +55,7 @@ def show_provisional(job: Job, work: Path, workers: Workers, speed: float) -> No
     if scores := workers.all(_scores, [(dataset, settings, work, rows)])[0]:
         say(
             f"Provisional: a balanced accuracy of about {fmean(scores):.0f}% at an unseen site "
-            f"({min(scores):.0f} to {max(scores):.0f}), for the frozen member on that sample alone. "
+            f"(the lowest was {min(scores):.0f}%), for the frozen member on that small sample alone. "
             "It decides nothing, and the full run's figure replaces it."
         )
 
