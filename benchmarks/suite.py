@@ -32,7 +32,7 @@ _LOGISTIC = {
     "batch_size": 32,
     "optimizer": {"name": "adam", "lr": 0.1, "schedule": "cosine", "weight_decay": 0},
 }
-_RESNET = {"image_size": 64, "rounds": 5, "optimizer.lr": 0.003}
+_RESNET = {"image_size": 64, "rounds": 5, "optimizer": {"name": "adamw", "lr": 0.0003, "final_lr": 0.00001}}
 # By their names in the records: the experiment, and its changes.
 _RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     AUTO: (AUTO, {}),
